@@ -1,0 +1,1 @@
+"""Loadstone runs and serves language models."""

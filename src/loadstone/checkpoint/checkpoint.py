@@ -1,0 +1,27 @@
+"""What every container is read into."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from loadstone.checkpoint.tensor import StoredTensor
+
+Layout = Literal["hf", "gguf"]
+"""Whose names the settings and tensors go by: a Hugging Face folder's, or GGUF's."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's settings and the whereabouts of its tensors, read from headers alone."""
+
+    name: str
+    """As the user gave it, for messages."""
+    layout: Layout
+    path: Path
+    """The folder, or the GGUF file."""
+    settings: Mapping[str, Any]
+    """config.json or the GGUF's metadata, with the user's overrides. Values are plain Python ones, unchecked."""
+    generation: Mapping[str, Any]
+    """The model's own sampling defaults and end tokens, under generation_config.json's names, unchecked."""
+    tensors: Mapping[str, StoredTensor]
