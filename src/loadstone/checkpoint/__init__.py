@@ -1,0 +1,9 @@
+"""Files in, settings and lazy named tensors out."""
+
+from loadstone.checkpoint.checkpoint import Checkpoint, Layout
+from loadstone.checkpoint.json_file import read_json
+from loadstone.checkpoint.messages import printable
+from loadstone.checkpoint.opening import open_checkpoint
+from loadstone.checkpoint.tensor import StoredTensor
+
+__all__ = ["Checkpoint", "Layout", "StoredTensor", "open_checkpoint", "printable", "read_json"]

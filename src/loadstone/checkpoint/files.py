@@ -1,0 +1,71 @@
+"""Opening a checkpoint's files, and the ways in which a download goes wrong whatever its format."""
+
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from loadstone.checkpoint.messages import printable, refusal
+from loadstone.errors import CheckpointError
+
+EXPORT_AGAIN = "The file is damaged. Download or export it again."
+
+_LFS_POINTER = b"version https://git-lfs"
+_WEB_PAGE = (b"<!doctype html", b"<html")
+
+
+class DamagedFile(Exception):
+    """Raised inside `reading`, which puts the file's name before `fault`."""
+
+    def __init__(self, fault: str, fix: str = EXPORT_AGAIN) -> None:
+        super().__init__(fault)
+        self.fault = fault
+        self.fix = fix
+
+
+def truncated(size: int, needed: int) -> DamagedFile:
+    return DamagedFile(
+        f"is truncated: it has {size:,} bytes, and its header calls for at least {needed:,}",
+        "The download or copy was probably cut off. Fetch the file again, and check that the disk is not full.",
+    )
+
+
+def unreadable(path: Path, error: OSError, model_name: str) -> CheckpointError:
+    return refusal(
+        model_name,
+        f"{printable(path, 1000)} cannot be read: {error.strerror}.",
+        "Check that it is in place, and that this user may read it.",
+    )
+
+
+@contextmanager
+def reading(path: Path, model_name: str) -> Iterator[tuple[BinaryIO, int]]:
+    """Give the open file and its size. Damage and failures to read become a CheckpointError that names the file."""
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for ever.
+            raise DamagedFile("is not a regular file", "Put the file itself there, not a folder, pipe or device.")
+        with path.open("rb") as file:
+            _refuse_placeholder(file.read(64))
+            file.seek(0)
+            yield file, status.st_size
+    except DamagedFile as damage:
+        raise refusal(model_name, f"{printable(path.name)} {damage.fault}.", damage.fix) from None
+    except OSError as error:
+        raise unreadable(path, error, model_name) from error
+
+
+def _refuse_placeholder(start: bytes) -> None:
+    if not start:
+        raise DamagedFile("is empty", "The download or copy failed. Fetch the file again.")
+    if start.startswith(_LFS_POINTER):
+        raise DamagedFile(
+            "is a Git LFS pointer, not the file itself",
+            "Run `git lfs install && git lfs pull` in its folder, or load the model by its hub id.",
+        )
+    if start.lower().startswith(_WEB_PAGE):
+        raise DamagedFile(
+            "is a web page, not the file itself",
+            "Download it again from its direct link, which on Hugging Face has /resolve/ in place of /blob/.",
+        )

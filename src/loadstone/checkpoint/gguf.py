@@ -1,0 +1,165 @@
+"""The header of a GGUF file: https://github.com/ggml-org/ggml/blob/master/docs/gguf.md."""
+
+import mmap
+import struct
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from loadstone.checkpoint.encodings import GGUF_TYPES
+from loadstone.checkpoint.extents import check_extents, stored_size
+from loadstone.checkpoint.files import DamagedFile, reading, truncated
+from loadstone.checkpoint.messages import printable
+from loadstone.checkpoint.tensor import StoredTensor
+
+MAGIC = b"GGUF"
+
+# The largest vocabularies in use take about 16 MB and 1.3 million items.
+MAX_HEADER_BYTES = 64 << 20
+MAX_ARRAY_ITEMS = 3_000_000
+MAX_ARRAYS = 16_384
+MAX_KEYS = 16_384
+MAX_TENSORS = 65_536
+MAX_NESTING = 4
+MAX_DIMENSIONS = 4
+
+_DEFAULT_ALIGNMENT = 32
+_STRING, _ARRAY = 8, 9
+_NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_CONVERT_AGAIN = "Download a current GGUF of this model, or load its Hugging Face folder."
+
+
+def read_gguf(path: Path, model_name: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """The metadata and the tensors."""
+    with (
+        reading(path, model_name) as (file, size),
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        header = _Header(content)
+        header.signature()
+        tensor_count, key_count = header.numbers("Q", 2)
+        metadata = header.metadata(key_count)
+        tensors = header.tensors(tensor_count, _alignment(metadata), path)
+        check_extents(tensors.values(), size)
+    return metadata, tensors
+
+
+def _alignment(metadata: dict[str, Any]) -> int:
+    alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
+    if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
+        raise DamagedFile(f"has a general.alignment of {printable(alignment)}, which is not a power of two")
+    return alignment
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise DamagedFile(f"declares {count:,} {what}, and the limit is {limit:,}")
+
+
+class _Header:
+    """Reads a header from front to back, never past the file or a limit."""
+
+    def __init__(self, content: mmap.mmap) -> None:
+        self._content = content
+        self._end = min(len(content), MAX_HEADER_BYTES)
+        self._position = 0
+        self._arrays = 0
+        self._array_items = 0
+
+    def signature(self) -> None:
+        if self._content[: len(MAGIC)] != MAGIC:
+            raise DamagedFile("does not start as a GGUF file does", _CONVERT_AGAIN)
+        self._position = len(MAGIC)
+        version = self.number("I")
+        if version and not version & 0xFFFF:
+            raise DamagedFile("is a big-endian GGUF", "Download the usual, little-endian file of this model.")
+        if version not in (2, 3):
+            raise DamagedFile(f"is GGUF version {version}, and only versions 2 and 3 can be read", _CONVERT_AGAIN)
+
+    def metadata(self, count: int) -> dict[str, Any]:
+        _check_limit(count, MAX_KEYS, "metadata keys")
+        metadata: dict[str, Any] = {}
+        for _ in range(count):
+            (key,) = self.strings(1)
+            if key in metadata:
+                raise DamagedFile(f"has the key {printable(key)} twice")
+            (metadata[key],) = self.values(self.number("I"), 1, depth=0)
+        return metadata
+
+    def tensors(self, count: int, alignment: int, path: Path) -> dict[str, StoredTensor]:
+        _check_limit(count, MAX_TENSORS, "tensors")
+        tensors: dict[str, StoredTensor] = {}
+        for _ in range(count):
+            tensor = self.tensor(path)
+            if tensor.name in tensors:
+                raise DamagedFile(f"has the tensor {printable(tensor.name)} twice")
+            if tensor.offset % alignment:
+                raise DamagedFile(f"puts {printable(tensor.name)} at an offset that is not aligned to {alignment}")
+            tensors[tensor.name] = tensor
+        data_start = self._position + -self._position % alignment
+        return {name: replace(tensor, offset=data_start + tensor.offset) for name, tensor in tensors.items()}
+
+    def tensor(self, path: Path) -> StoredTensor:
+        """One entry, whose offset still counts from the end of the header."""
+        (name,) = self.strings(1)
+        dimensions = self.number("I")
+        _check_limit(dimensions, MAX_DIMENSIONS, "dimensions for one tensor")
+        shape = self.numbers("Q", dimensions)[::-1]
+        type_id, offset = self.number("I"), self.number("Q")
+        if type_id not in GGUF_TYPES:
+            raise DamagedFile(
+                f"stores {printable(name)} as type {type_id}, which is unknown or withdrawn",
+                "Download another quantisation of this model, such as Q4_K_M or Q8_0.",
+            )
+        encoding, _ = GGUF_TYPES[type_id]
+        return StoredTensor(name, shape, encoding, path, offset, stored_size(name, shape, encoding))
+
+    def values(self, type_id: int, count: int, depth: int) -> list[Any]:
+        if type_id == _STRING:
+            return self.strings(count)
+        if type_id == _ARRAY:
+            return [self.array(depth + 1) for _ in range(count)]
+        if type_id not in _NUMBER_FORMATS:
+            raise DamagedFile(f"has metadata of the unknown type {type_id}")
+        return list(self.numbers(_NUMBER_FORMATS[type_id], count))
+
+    def array(self, depth: int) -> list[Any]:
+        type_id, count = self.number("I"), self.number("Q")
+        self._arrays += 1
+        self._array_items += count
+        _check_limit(depth, MAX_NESTING, "levels of nested arrays")
+        _check_limit(self._arrays, MAX_ARRAYS, "arrays")
+        _check_limit(self._array_items, MAX_ARRAY_ITEMS, "array items")
+        return self.values(type_id, count, depth)
+
+    def strings(self, count: int) -> list[str]:
+        # This loop runs over the whole vocabulary at every start, so it calls none of our methods.
+        content, position, end = self._content, self._position, self._end
+        length_at = struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = position + 8
+            if start > end:
+                raise self._overrun(start)
+            position = start + length_at(content, position)[0]
+            if position > end:
+                raise self._overrun(position)
+            # llama.cpp loads vocabularies with stray bytes, so they are not a reason to refuse.
+            strings.append(content[start:position].decode("utf-8", "replace"))
+        self._position = position
+        return strings
+
+    def number(self, code: str) -> int:
+        return int(self.numbers(code, 1)[0])
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        layout, start = f"<{count}{code}", self._position
+        self._position += struct.calcsize(layout)
+        if self._position > self._end:
+            raise self._overrun(self._position)
+        return struct.unpack_from(layout, self._content, start)
+
+    def _overrun(self, position: int) -> DamagedFile:
+        if position > MAX_HEADER_BYTES:
+            return DamagedFile(f"declares a header beyond the limit of {MAX_HEADER_BYTES:,} bytes")
+        return truncated(len(self._content), position)

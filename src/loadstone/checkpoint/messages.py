@@ -1,0 +1,23 @@
+"""Wording refusals, in which names from untrusted files appear."""
+
+from collections.abc import Collection
+from itertools import islice
+
+from loadstone.errors import CheckpointError, Problem
+
+
+def printable(text: object, limit: int = 200) -> str:
+    """Shorten `text`, and escape whatever a terminal would obey instead of showing."""
+    whole = str(text)
+    shown = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in whole[:limit])
+    return shown if len(whole) <= limit else f"{shown}..."
+
+
+def listing(names: Collection[str], limit: int = 30) -> str:
+    shown = ", ".join(printable(name) for name in islice(names, limit))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def refusal(model_name: str, cause: str, fix: str) -> CheckpointError:
+    """The error for a single problem."""
+    return CheckpointError(model_name, [Problem(cause, fix)])

@@ -1,0 +1,92 @@
+"""A tensor that stays in its file until somebody asks for its rows."""
+
+import math
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadstone.checkpoint.files import unreadable
+from loadstone.checkpoint.messages import printable, refusal
+
+_NUMPY_TYPES = {
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies. A row is a run along the last axis, so a vector is one row."""
+
+    name: str
+    shape: tuple[int, ...]
+    """In values and row-major, which is the reverse of the order that GGUF lists."""
+    encoding: str
+    """GGUF's name for the type ("F32", "BF16", "Q4_K"), or safetensors' for one that GGUF lacks."""
+    path: Path
+    offset: int
+    """From the start of the file."""
+    nbytes: int
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.nbytes // self.rows if self.rows else 0
+
+    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        """Map these rows alone, read-only. They leave resident memory when the array and its views are dropped."""
+        if not 0 <= start <= stop <= self.rows:
+            raise IndexError(f"rows {start} to {stop} are outside a tensor of {self.rows} rows")
+        shape = (stop - start, self.row_bytes)
+        if 0 in shape:  # To mmap, a length of zero means the whole file.
+            return np.frombuffer(b"", np.uint8).reshape(shape)
+        first = self.offset + start * self.row_bytes
+        lead = first % mmap.ALLOCATIONGRANULARITY
+        mapping = self._map(first - lead, lead + math.prod(shape))
+        return np.frombuffer(mapping, np.uint8, offset=lead).reshape(shape)
+
+    def to_float32(self) -> NDArray[np.float32]:
+        """Decode the whole tensor into an array of its own."""
+        if not self.nbytes:
+            return np.zeros(self.shape, np.float32)
+        stored = self.stored_rows(0, self.rows)
+        if self.encoding in _NUMPY_TYPES:
+            values = stored.view(_NUMPY_TYPES[self.encoding]).astype(np.float32)
+        elif self.encoding == "BF16":  # The upper half of a float32.
+            values = (stored.view("<u2").astype(np.uint32) << 16).view(np.float32)
+        else:
+            values = self._dequantize(stored)
+        return values.reshape(self.shape)
+
+    def _map(self, offset: int, length: int) -> mmap.mmap:
+        try:
+            with self.path.open("rb") as file:
+                if os.fstat(file.fileno()).st_size < self.offset + self.nbytes:
+                    raise refusal(
+                        str(self.path),
+                        f"The file has shrunk since it was opened, and no longer holds {printable(self.name)}.",
+                        "Wait until whatever is writing it has finished, then load the model again.",
+                    )
+                return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
+        except OSError as error:
+            raise unreadable(self.path, error, str(self.path)) from error
+
+    def _dequantize(self, stored: NDArray[np.uint8]) -> NDArray[np.float32]:
+        import gguf  # Slow to import, and norms and biases are hardly ever quantised.
+
+        try:
+            return gguf.quants.dequantize(stored, gguf.GGMLQuantizationType[self.encoding])
+        except (KeyError, NotImplementedError):
+            raise refusal(
+                str(self.path),
+                f"{printable(self.name)} is stored as {self.encoding}, which cannot be decoded.",
+                "Use a copy of the model in which this tensor is F32, F16 or BF16.",
+            ) from None
