@@ -1,0 +1,17 @@
+"""Tokenizers, chat templates and streaming decode."""
+
+from loadstone.text.chat import encode_chat
+from loadstone.text.load import load_tokenizer, tokenizer_of
+from loadstone.text.stream import TextStream
+from loadstone.text.tokenizer import Tokenizer, end_token_ids, longest_token_chars, token_bytes
+
+__all__ = [
+    "TextStream",
+    "Tokenizer",
+    "encode_chat",
+    "end_token_ids",
+    "load_tokenizer",
+    "longest_token_chars",
+    "token_bytes",
+    "tokenizer_of",
+]

@@ -1,0 +1,55 @@
+"""Builds byte-pair models, quickly and without letting the library panic."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+from typing import Any
+
+from tokenizers import models
+
+from loadstone.text.faults import TokenizerFault
+
+Merges = Sequence[str] | Sequence[Sequence[str]]
+"""In order of priority: either "left right" strings, or pairs."""
+
+
+class _Pairs:
+    """Merges as tuples, made one at a time. A list of them all would add a fifth to the time and the memory."""
+
+    def __init__(self, merges: Sequence[Any]) -> None:
+        self._merges = merges
+        self.spaced = bool(merges) and isinstance(merges[0], str)
+
+    def __len__(self) -> int:
+        return len(self._merges)
+
+    def __getitem__(self, index: int) -> tuple[str, ...]:
+        merge = self._merges[index]
+        return tuple(merge.split(" ") if self.spaced else merge)
+
+    def __iter__(self) -> Iterator[tuple[str, ...]]:
+        return map(tuple, map(str.split, self._merges, repeat(" ")) if self.spaced else self._merges)
+
+    def longest_result(self) -> str:
+        if self.spaced:
+            return max(map(str.encode, self._merges), key=len).decode().replace(" ", "")
+        return max(map(str.encode, map("".join, self._merges)), key=len).decode()
+
+
+def bpe_model(ids: Mapping[str, int], merges: Merges, **options: Any) -> models.BPE:
+    pairs: Any = _Pairs(merges)
+    # The library reports a merge whose result is unknown, but panics if that is also longer than every token.
+    if merges and (longest := pairs.longest_result()) not in ids:
+        raise TokenizerFault(f"The tokenizer has a merge that makes {longest!r:.60}, which is not in its vocabulary.")
+    return models.BPE(ids, pairs, **options)
+
+
+def merges_by_score(scores: Mapping[str, float]) -> list[tuple[str, str]]:
+    """SentencePiece's rule, that the neighbours which make the best-scored piece join first, as a merge list."""
+    merges = [
+        (piece[:cut], piece[cut:])
+        for piece in scores
+        for cut in range(1, len(piece))
+        if piece[:cut] in scores and piece[cut:] in scores
+    ]
+    # Ties go to the leftmost pair. In a run of spaces, which all score alike, that is the one with the longest start.
+    return sorted(merges, key=lambda pair: (-scores[pair[0] + pair[1]], -len(pair[0])))

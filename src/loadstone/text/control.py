@@ -1,0 +1,116 @@
+"""Keeps the text of control tokens in untrusted messages from becoming those tokens.
+
+A wedge is driven into each such text before the template runs. The encoder then finds no added token there, and its
+first normalising step takes the wedge out, so the words around it are split and merged just as in plain text.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, normalizers
+
+from loadstone.errors import RequestError
+from loadstone.text.messages import Message
+from loadstone.text.vocabulary import Vocabulary, encoding_of
+
+# Digits come through every filter that a template may apply. The one 9 keeps the wedge from overlapping itself.
+_WEDGE = "9273850164428071535806217340"
+_TRUSTED_ROLES = ("system", "developer", "assistant")
+
+
+class ControlShield:
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def shielded(self, messages: Sequence[Message], template: str) -> list[Message] | None:
+        """The messages with their wedges, or None if they need none."""
+        texts = [token.content for token in self._control_tokens(template).values()]
+        if not texts:
+            return None
+        wedger = _Wedger(texts)
+        untrusted = [message for message in messages if message["role"] not in _TRUSTED_ROLES]
+        try:
+            wedged = [message if message["role"] in _TRUSTED_ROLES else wedger.wedged(message) for message in messages]
+        except RecursionError:
+            raise RequestError("A message is nested too deeply. Send its data as a string.", "messages") from None
+        return wedged if wedger.count or self._normalises_into_control(untrusted, template) else None
+
+    def encode(self, wedged_prompt: str, template: str) -> tuple[str, list[int]]:
+        """The prompt without its wedges, and its ids."""
+        encoding = encoding_of(self._encoder, wedged_prompt, with_offsets=True)
+        control = self._control_tokens(template)
+        # Some vocabularies spell a control token out of ordinary pieces, which no wedge can prevent.
+        for token_id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token_id in control and _WEDGE in wedged_prompt[start:end]:
+                raise RequestError(
+                    f"A message holds {control[token_id].content!r}, which this model can only read as a control "
+                    "token. Remove it.",
+                    "messages",
+                )
+        return wedged_prompt.replace(_WEDGE, ""), encoding.ids
+
+    def _control_tokens(self, template: str) -> dict[int, AddedToken]:
+        """Markers such as </tool_response> are often not flagged as special, but the template shows what they are."""
+        return {
+            token_id: token
+            for token_id, token in self._vocabulary.added.items()
+            if len(token.content.strip()) > 1 and (token.special or token.content in template)
+        }
+
+    def _normalises_into_control(self, messages: Sequence[Message], template: str) -> bool:
+        """Whether a look-alike, in full-width letters say, would become a token that is matched after normalising."""
+        normalizer = self._vocabulary.encoder.normalizer
+        exposed = [token.content for token in self._control_tokens(template).values() if token.normalized]
+        if normalizer is None or not exposed:
+            return False
+        written = json.dumps(messages, ensure_ascii=False, default=str, skipkeys=True)
+        text = normalizer.normalize_str(written.encode(errors="replace").decode())
+        return any(token in text or normalizer.normalize_str(token) in text for token in exposed)
+
+    @cached_property
+    def _encoder(self) -> tokenizers.Tokenizer:
+        """Shares the usual encoder's model, and matches every added token before the wedges come out."""
+        usual = self._vocabulary.encoder
+        encoder = tokenizers.Tokenizer(usual.model)
+        own_steps = [] if usual.normalizer is None else [usual.normalizer]
+        encoder.normalizer = normalizers.Sequence([normalizers.Replace(_WEDGE, ""), *own_steps])
+        encoder.pre_tokenizer = usual.pre_tokenizer
+        encoder.add_tokens(
+            [
+                AddedToken(t.content, single_word=t.single_word, lstrip=t.lstrip, rstrip=t.rstrip, normalized=False)
+                for _, t in sorted(self._vocabulary.added.items())
+            ]
+        )
+        return encoder
+
+
+class _Wedger:
+    def __init__(self, tokens: Sequence[str]) -> None:
+        self.count = 0
+        self._tokens = tokens
+        self._longest = max(map(len, tokens))
+        self._openers = {token[0] for token in tokens}
+        # Matches first characters only, so that tokens which overlap are all found.
+        self._start = re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens))
+
+    def wedged(self, value: Any) -> Any:
+        if isinstance(value, str):
+            text, count = self._start.subn(rf"\g<0>{_WEDGE}", self._with_end_wedged(value))
+            self.count += count
+            return text
+        if isinstance(value, Mapping):
+            return {self.wedged(key): self.wedged(item) for key, item in value.items()}
+        return [self.wedged(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _with_end_wedged(self, text: str) -> str:
+        """A text that ends in the start of a token could be completed by what the template puts next."""
+        body = text.rstrip()
+        for at in reversed(range(max(0, len(body) - self._longest), len(body))):
+            if body[at] in self._openers and any(token.startswith(body[at:]) for token in self._tokens):
+                text = text[: at + 1] + _WEDGE + text[at + 1 :]
+                self.count += 1
+        return text

@@ -1,0 +1,189 @@
+"""Reads the tokenizer in a GGUF file's metadata, as llama.cpp does."""
+
+import re
+from collections.abc import Mapping
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import tokenizers
+from tokenizers import AddedToken, normalizers
+
+from loadstone.text.bpe import Merges, bpe_model, merges_by_score
+from loadstone.text.faults import TokenizerFault
+from loadstone.text.spelling import SPACE_MARK, byte_level_bytes, sentencepiece_bytes
+from loadstone.text.vocabulary import Vocabulary
+from loadstone.text.word_splits import WORD_SPLITS, WordSplit
+
+T = TypeVar("T")
+
+
+class _Kind(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3
+    USER_DEFINED = 4
+    UNUSED = 5
+    BYTE = 6
+
+
+_PADDING = re.compile(r"\[PAD\d+\]")
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+_SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
+_END_TEXTS = (
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
+    *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "</s>"),
+    "<｜end▁of▁sentence｜>",
+)
+
+
+def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
+    model = _required(settings, "model", str)
+    if model not in ("gpt2", "llama"):
+        raise TokenizerFault(
+            f"The tokenizer is of kind {model!r:.60} (tokenizer.ggml.model). "
+            "Only 'gpt2' (byte-level BPE) and 'llama' (SentencePiece) are supported."
+        )
+    split = _word_split(settings) if model == "gpt2" else None
+    tokens: list[str] = _required(settings, "tokens", list)
+    kinds = _unusual_kinds(settings, tokens)
+    ids = _ids_of(tokens, kinds)
+
+    roles = _role_ids(settings, tokens, {} if split else _SENTENCEPIECE_IDS)
+    end_ids = {roles[role] for role in ("eos", "eot", "eom") if role in roles} | _ids_of_end_texts(ids, kinds)
+    # Converters often leave these marked as ordinary text.
+    for token_id in (*end_ids, roles.get("bos")):
+        if token_id is not None:
+            kinds[token_id], ids[tokens[token_id]] = _Kind.CONTROL, token_id
+
+    adds_space = not split and _optional(settings, "add_space_prefix", True)
+    if split:
+        merges = _required(settings, "merges", list)
+        encoder = tokenizers.Tokenizer(bpe_model(ids, merges, ignore_merges=split.ignore_merges))
+        encoder.pre_tokenizer = split.pre_tokenizer()
+        if _optional(settings, "normalizer.nfc", False):
+            encoder.normalizer = normalizers.NFC()
+    else:
+        merges = _sentencepiece_merges(settings, tokens, kinds)
+        encoder = tokenizers.Tokenizer(bpe_model(ids, merges, byte_fallback=True, unk_token=tokens[roles["unknown"]]))
+        prefix = [normalizers.Prepend(SPACE_MARK)] if adds_space else []
+        encoder.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE_MARK)])
+    encoder.add_tokens(_added_tokens(settings, tokens, kinds))
+
+    return Vocabulary(
+        encoder=encoder,
+        added=encoder.get_added_tokens_decoder(),
+        spelling=byte_level_bytes if split else sentencepiece_bytes,
+        strips_first_space=adds_space,
+        size=max(ids.values()) + 1,
+        longest_token=max(map(len, tokens)),
+        leading_ids=_automatic(settings, roles, "bos", split.adds_bos if split else True),
+        trailing_ids=_automatic(settings, roles, "eos", False),
+        named_tokens={name: tokens[roles[role]] for name, role in _ROLES.items() if role in roles},
+        end_ids=frozenset(end_ids),
+    )
+
+
+def gguf_templates(settings: Mapping[str, Any]) -> dict[str, Any]:
+    prefix = "tokenizer.chat_template."
+    named = {key.removeprefix(prefix): text for key, text in settings.items() if key.startswith(prefix)}
+    return {"default": settings.get("tokenizer.chat_template")} | named
+
+
+def _required(settings: Mapping[str, Any], name: str, kind: type[T]) -> T:
+    key = f"tokenizer.ggml.{name}"
+    if key not in settings:
+        raise TokenizerFault(f"The file has no {key}, which its tokenizer needs.")
+    if not isinstance(value := settings[key], kind):
+        raise TokenizerFault(f"{key} should be of type {kind.__name__}, but is {value!r:.60}.")
+    return value
+
+
+def _optional(settings: Mapping[str, Any], name: str, default: T) -> T:
+    return _required(settings, name, type(default)) if f"tokenizer.ggml.{name}" in settings else default
+
+
+def _per_token(settings: Mapping[str, Any], name: str, count: int, default: float) -> list[Any]:
+    values = _optional(settings, name, [default] * count)
+    if len(values) != count:
+        raise TokenizerFault(f"tokenizer.ggml.{name} has {len(values)} entries for {count} tokens.")
+    return values
+
+
+def _word_split(settings: Mapping[str, Any]) -> WordSplit:
+    name = _required(settings, "pre", str)
+    if name not in WORD_SPLITS:
+        raise TokenizerFault(f"The pre-tokenizer {name!r:.60} (tokenizer.ggml.pre) is not supported.")
+    return WORD_SPLITS[name]
+
+
+def _unusual_kinds(settings: Mapping[str, Any], tokens: list[str]) -> dict[int, _Kind]:
+    """The kind of each token that is not NORMAL. Older converters gave padding rows other kinds than UNUSED."""
+    normal = _Kind.NORMAL.value
+    return {
+        token_id: _Kind.UNUSED if _PADDING.fullmatch(tokens[token_id]) else _Kind(kind)
+        for token_id, kind in enumerate(_per_token(settings, "token_type", len(tokens), normal))
+        if kind != normal
+    }
+
+
+def _ids_of(tokens: list[str], kinds: Mapping[int, _Kind]) -> dict[str, int]:
+    ids = dict(zip(tokens, range(len(tokens)), strict=True))
+    if len(ids) < len(tokens):
+        for token_id, token in enumerate(tokens):
+            if token and ids[token] != token_id and kinds.get(token_id) != _Kind.UNUSED:
+                raise TokenizerFault(f"The token {token!r:.60} has two ids, {token_id} and {ids[token]}.")
+    for token_id, kind in kinds.items():
+        if kind == _Kind.UNUSED and ids[tokens[token_id]] == token_id:
+            del ids[tokens[token_id]]
+    if not ids:
+        raise TokenizerFault("The tokenizer has no tokens.")
+    return ids
+
+
+def _role_ids(settings: Mapping[str, Any], tokens: list[str], defaults: Mapping[str, int]) -> dict[str, int]:
+    roles = dict(defaults)
+    for role in ("bos", "eos", "eot", "eom", "unknown", "padding"):
+        if f"tokenizer.ggml.{role}_token_id" in settings:
+            roles[role] = _required(settings, f"{role}_token_id", int)
+    for role in ("bos", "eos"):
+        if not 0 <= roles.get(role, 0) < len(tokens):
+            raise TokenizerFault(f"tokenizer.ggml.{role}_token_id is {roles[role]}, past the {len(tokens)} tokens.")
+    # Converters write -1, sometimes unsigned, for a role that no token has.
+    return dict(defaults) | {role: token_id for role, token_id in roles.items() if 0 <= token_id < len(tokens)}
+
+
+def _ids_of_end_texts(ids: Mapping[str, int], kinds: Mapping[int, _Kind]) -> set[int]:
+    # Qwen has an ordinary token "</s>", the HTML tag, which must not end an answer.
+    return {ids[text] for text in _END_TEXTS if text in ids and (text != "</s>" or ids[text] in kinds)}
+
+
+def _sentencepiece_merges(settings: Mapping[str, Any], tokens: list[str], kinds: Mapping[int, _Kind]) -> Merges:
+    scores = _per_token(settings, "scores", len(tokens), 0.0)
+    pieces = {token: scores[token_id] for token_id, token in enumerate(tokens) if token_id not in kinds}
+    if len(set(pieces.values())) > 1:
+        return merges_by_score(pieces)
+    # A file made from tokenizer.json has one score for all pieces, so only its merges give their order.
+    return _required(settings, "merges", list)
+
+
+def _added_tokens(settings: Mapping[str, Any], tokens: list[str], kinds: Mapping[int, _Kind]) -> list[AddedToken]:
+    # GGUF cannot say that Phi-3's markers swallow the spaces after them, so llama.cpp goes by the model's name.
+    is_phi3 = re.search("phi-?3", str(settings.get("general.name")), re.IGNORECASE) is not None
+    return [
+        AddedToken(
+            tokens[token_id],
+            special=kind != _Kind.USER_DEFINED,
+            normalized=False,
+            rstrip=is_phi3 and tokens[token_id] not in ("<unk>", "<s>", "<|endoftext|>"),
+        )
+        for token_id, kind in kinds.items()
+        if kind not in (_Kind.UNUSED, _Kind.BYTE)
+    ]
+
+
+def _automatic(settings: Mapping[str, Any], roles: Mapping[str, int], role: str, default: bool) -> tuple[int, ...]:
+    if not _optional(settings, f"add_{role}_token", default):
+        return ()
+    if role not in roles:
+        raise TokenizerFault(f"Every text needs the {role} token, but the file has no tokenizer.ggml.{role}_token_id.")
+    return (roles[role],)

@@ -1,0 +1,87 @@
+"""Chooses a chat template, and renders a chat with it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loadstone.errors import RequestError
+from loadstone.text.messages import Message
+
+_PASS_A_TEMPLATE = "Pass one with --chat-template (chat_template= in Python)"
+_END_MARK = "LOADSTONE_MESSAGE_CONTINUES"
+
+
+def chosen_template(templates: Mapping[str, str], requested: object, *, has_tools: bool) -> str:
+    """`requested` is a template's text, the name of one of the model's, or None for the model's own choice."""
+    if isinstance(requested, str):
+        return templates.get(requested, requested)
+    if requested is not None:
+        raise RequestError("chat_template must be a string: the text of a Jinja template.", "chat_template")
+    name = "tool_use" if has_tools and "tool_use" in templates else "default"
+    if name in templates:
+        return templates[name]
+    if templates:
+        raise RequestError(
+            f"This model has several chat templates, and none is the default. {_PASS_A_TEMPLATE}; "
+            f"a request can name one of: {', '.join(sorted(templates))}.",
+            "chat_template",
+        )
+    raise RequestError(
+        f"This model has no chat template, so it is probably a base model. {_PASS_A_TEMPLATE}, or send a plain prompt.",
+        "chat_template",
+    )
+
+
+def render_chat(
+    template: str,
+    messages: Sequence[Message],
+    *,
+    tools: object,
+    add_generation_prompt: bool,
+    continue_final_message: bool,
+    variables: Mapping[str, Any],
+) -> str:
+    from loadstone.text.sandbox import render  # Importing jinja2 would slow every start, also without a chat.
+
+    if add_generation_prompt and continue_final_message:
+        raise RequestError(
+            "add_generation_prompt starts a new message and continue_final_message goes on with the last one, "
+            "so they cannot both be true. To continue, set add_generation_prompt to false.",
+            "continue_final_message",
+        )
+    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
+        raise RequestError("tools must be a list of dicts, each with the JSON schema of one tool.", "tools")
+    if "{{" not in template and "{%" not in template:
+        raise RequestError(
+            f"The chat template {template!r:.80} has no Jinja tags, so it would ignore the messages. "
+            "Pass the text of a template, not a name or a path.",
+            "chat_template",
+        )
+    if continue_final_message:
+        messages = _with_end_marked(messages)
+    chat = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
+    if clashes := sorted(chat.keys() & variables.keys()):
+        raise RequestError(
+            f"{clashes[0]} cannot be set as a template variable. Pass it as an argument of its own.",
+            "chat_template_kwargs",
+        )
+    prompt = render(template, {"documents": None, **variables, **chat})
+    return _cut_at_end_mark(prompt) if continue_final_message else prompt
+
+
+def _with_end_marked(messages: Sequence[Message]) -> list[Message]:
+    *earlier, last = messages
+    if not isinstance(last.get("content"), str):
+        raise RequestError("The final message has no text to continue. Give it a string as content.", "messages")
+    return [*earlier, {**last, "content": f"{last['content']}{_END_MARK} "}]
+
+
+def _cut_at_end_mark(prompt: str) -> str:
+    before, mark, after = prompt.rpartition(_END_MARK)
+    if not mark:
+        raise RequestError(
+            "The chat template leaves out the end of the final message, so it cannot be continued. "
+            "Turn continue_final_message off, or use another template.",
+            "continue_final_message",
+        )
+    # A template that trimmed the space after the mark would have trimmed the message's own.
+    return before if after.startswith(" ") else before.rstrip()

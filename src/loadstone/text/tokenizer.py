@@ -1,0 +1,85 @@
+"""The public tokenizer, and what only the engine may ask of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from loadstone.text.control import ControlShield
+from loadstone.text.messages import Message, checked_messages
+from loadstone.text.template import chosen_template, render_chat
+from loadstone.text.vocabulary import Vocabulary, encoding_of
+
+_MOST_COMPOSED = 4  # Unicode normalisation joins at most this many characters into one.
+
+
+class Tokenizer:
+    """A model's tokenizer and chat template, from `load_tokenizer`. Threads may share one."""
+
+    def __init__(self, vocabulary: Vocabulary, templates: Mapping[str, str]) -> None:
+        self._vocabulary = vocabulary
+        self._templates = templates
+        self._shield = ControlShield(vocabulary)
+
+    def __len__(self) -> int:
+        return self._vocabulary.size
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._templates.get("default")
+
+    @property
+    def bos_token_id(self) -> int | None:
+        return self._vocabulary.named_id("bos_token")
+
+    @property
+    def eos_token_id(self) -> int | None:
+        return self._vocabulary.named_id("eos_token")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`. The text of a control token becomes that token."""
+        vocabulary = self._vocabulary
+        ids: list[int] = encoding_of(vocabulary.encoder, text).ids
+        return [*vocabulary.leading_ids, *ids, *vocabulary.trailing_ids] if add_special_tokens else ids
+
+    def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        """The text of `ids`. An id that has no token gives nothing, and bytes that are not UTF-8 give U+FFFD."""
+        ids = ids if isinstance(ids, Iterable) else [ids]
+        data = b"".join(self._vocabulary.bytes_of(int(token_id), skip_special_tokens) for token_id in ids)
+        return (data.removeprefix(b" ") if self._vocabulary.strips_first_space else data).decode(errors="replace")
+
+    def apply_chat_template(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **template_kwargs: Any,
+    ) -> str | list[int]:
+        """The prompt for a chat, as ids or as text. As in transformers, control tokens in messages are parsed."""
+        prompt = render_chat(
+            chosen_template(self._templates, chat_template, has_tools=tools is not None),
+            checked_messages(messages),
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            variables={**self._vocabulary.named_tokens, **template_kwargs},
+        )
+        return self.encode(prompt, add_special_tokens=False) if tokenize else prompt
+
+
+def end_token_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that end an answer, as far as the tokenizer knows."""
+    return tokenizer._vocabulary.end_ids
+
+
+def token_bytes(tokenizer: Tokenizer, token_id: int) -> bytes:
+    """A token's bytes inside running text: with its leading space, and perhaps only part of a character."""
+    return tokenizer._vocabulary.bytes_of(token_id)
+
+
+def longest_token_chars(tokenizer: Tokenizer) -> int:
+    """The most characters that one token stands for, leaving aside those that the tokenizer throws away."""
+    vocabulary = tokenizer._vocabulary
+    return vocabulary.longest_token * (1 if vocabulary.encoder.normalizer is None else _MOST_COMPOSED)

@@ -1,0 +1,57 @@
+"""What every source of a tokenizer is read into."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import tokenizers
+
+from loadstone.errors import RequestError
+from loadstone.text.faults import reported_as
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Text to ids, and ids to bytes. Nothing in it changes after loading, so threads can share it."""
+
+    encoder: tokenizers.Tokenizer
+    added: Mapping[int, tokenizers.AddedToken]
+    """The tokens that are matched whole, before the text is split into words."""
+    spelling: Callable[[str, bool], bytes]
+    """The bytes of a token, given its text and whether it is an added one."""
+    strips_first_space: bool
+    """Whether encoding puts a space before the text, which decoding must take away."""
+    size: int
+    longest_token: int
+    """In characters of the normalised text, or more."""
+    leading_ids: tuple[int, ...]
+    trailing_ids: tuple[int, ...]
+    named_tokens: Mapping[str, str]
+    """Such as bos_token. Chat templates see them as variables."""
+    end_ids: frozenset[int]
+
+    def named_id(self, name: str) -> int | None:
+        return self.encoder.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
+
+    def bytes_of(self, token_id: int, skip_special: bool = False) -> bytes:
+        token = self.encoder.id_to_token(token_id) if 0 <= token_id < self.size else None
+        added = self.added.get(token_id)
+        if token is None or (skip_special and added is not None and added.special):
+            return b""
+        return self.spelling(token, False) if added is None else self.spelling(added.content, True)
+
+
+def encoding_of(encoder: tokenizers.Tokenizer, text: str, *, with_offsets: bool = False) -> tokenizers.Encoding:
+    if not isinstance(text, str):
+        raise RequestError(f"The text to encode is of type {type(text).__name__}. Pass a string.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"The text holds a lone surrogate, U+{ord(text[error.start]):X}, which is half of a character. "
+            "Send valid Unicode; the text was probably cut inside an emoji, or read in the wrong encoding."
+        ) from None
+    # The batch calls are the ones that release the GIL.
+    encode = encoder.encode_batch if with_offsets else encoder.encode_batch_fast
+    with reported_as(lambda error: RequestError(f"The tokenizer failed on this text ({error}). Change or shorten it.")):
+        encoding: tokenizers.Encoding = encode([text], add_special_tokens=False)[0]
+    return encoding
