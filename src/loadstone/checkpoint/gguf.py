@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from loadstone.checkpoint.encodings import GGUF_TYPES
 from loadstone.checkpoint.extents import check_extents, stored_size
 from loadstone.checkpoint.files import DamagedFile, reading, truncated
@@ -24,6 +26,8 @@ MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 
 _DEFAULT_ALIGNMENT = 32
+_BATCH, _BATCH_ITEM_BYTES = 1024, 32
+_FF_TO_ZERO = bytes.maketrans(b"\xff", b"\0")
 _STRING, _ARRAY = 8, 9
 _NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _CONVERT_AGAIN = "Download a current GGUF of this model, or load its Hugging Face folder."
@@ -80,7 +84,7 @@ class _Header:
         _check_limit(count, MAX_KEYS, "metadata keys")
         metadata: dict[str, Any] = {}
         for _ in range(count):
-            (key,) = self.strings(1)
+            key = self.string()
             if key in metadata:
                 raise DamagedFile(f"has the key {printable(key)} twice")
             (metadata[key],) = self.values(self.number("I"), 1, depth=0)
@@ -101,7 +105,7 @@ class _Header:
 
     def tensor(self, path: Path) -> StoredTensor:
         """One entry, whose offset still counts from the end of the header."""
-        (name,) = self.strings(1)
+        name = self.string()
         dimensions = self.number("I")
         _check_limit(dimensions, MAX_DIMENSIONS, "dimensions for one tensor")
         shape = self.numbers("Q", dimensions)[::-1]
@@ -133,33 +137,52 @@ class _Header:
         return self.values(type_id, count, depth)
 
     def strings(self, count: int) -> list[str]:
-        # This loop runs over the whole vocabulary at every start, so it calls none of our methods.
-        content, position, end = self._content, self._position, self._end
-        length_at = struct.Struct("<Q").unpack_from
-        strings = []
-        for _ in range(count):
-            start = position + 8
-            if start > end:
-                raise self._overrun(start)
-            position = start + length_at(content, position)[0]
-            if position > end:
-                raise self._overrun(position)
-            # llama.cpp loads vocabularies with stray bytes, so they are not a reason to refuse.
-            strings.append(content[start:position].decode("utf-8", "replace"))
-        self._position = position
+        strings: list[str] = []
+        for first in range(0, count, _BATCH):
+            batch = min(_BATCH, count - first)
+            strings += self.short_strings(batch) or [self.string() for _ in range(batch)]
         return strings
+
+    def short_strings(self, count: int) -> list[str] | None:
+        """Read `count` strings at once, if each has 1 to 255 bytes and no zero byte, as nearly all tokens do.
+
+        A vocabulary is read at every start, and one string at a time takes several times as long.
+        """
+        window = bytearray(self._content[self._position : min(self._position + count * _BATCH_ITEM_BYTES, self._end)])
+        octets = np.frombuffer(window, np.uint8)
+        # Guess that a length starts just before each run of zeros; it is right if each leads to the next.
+        is_zero = octets == 0
+        starts = np.flatnonzero(is_zero[1:] > is_zero[:-1])[:count]
+        if len(starts) < count or starts[0] != 0:
+            return None
+        ends = starts + 8 + octets[starts]
+        size = int(ends[-1])
+        if size > len(window) or (starts[1:] != ends[:-1]).any():
+            return None
+        integer_at = np.ndarray(len(window) - 7, "<u8", window, strides=1)
+        if integer_at[starts].max() > 255 or np.count_nonzero(is_zero[:size]) != 7 * count or 0xFF in window[8:size]:
+            return None
+        # Shrink each length to one zero, by way of a byte that UTF-8 never has, and split there.
+        octets[starts] = 0xFF
+        self._position += size
+        return window[8:size].translate(_FF_TO_ZERO, b"\0").decode("utf-8", "replace").split("\0")
+
+    def string(self) -> str:
+        # llama.cpp loads vocabularies with stray bytes, so they are not a reason to refuse.
+        return self.take(int.from_bytes(self.take(8), "little")).decode("utf-8", "replace")
 
     def number(self, code: str) -> int:
         return int(self.numbers(code, 1)[0])
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        layout, start = f"<{count}{code}", self._position
-        self._position += struct.calcsize(layout)
-        if self._position > self._end:
-            raise self._overrun(self._position)
-        return struct.unpack_from(layout, self._content, start)
+        layout = f"<{count}{code}"
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
 
-    def _overrun(self, position: int) -> DamagedFile:
-        if position > MAX_HEADER_BYTES:
-            return DamagedFile(f"declares a header beyond the limit of {MAX_HEADER_BYTES:,} bytes")
-        return truncated(len(self._content), position)
+    def take(self, nbytes: int) -> bytes:
+        start, stop = self._position, self._position + nbytes
+        if stop > MAX_HEADER_BYTES:
+            raise DamagedFile(f"declares a header beyond the limit of {MAX_HEADER_BYTES:,} bytes")
+        if stop > self._end:
+            raise truncated(len(self._content), stop)
+        self._position = stop
+        return self._content[start:stop]
