@@ -35,7 +35,7 @@ class _Pairs:
         return max(map(str.encode, map("".join, self._merges)), key=len).decode()
 
 
-def bpe_model(ids: Mapping[str, int], merges: Merges, **options: Any) -> models.BPE:
+def bpe_model(ids: dict[str, int], merges: Merges, **options: Any) -> models.BPE:
     pairs: Any = _Pairs(merges)
     # The library reports a merge whose result is unknown, but panics if that is also longer than every token.
     if merges and (longest := pairs.longest_result()) not in ids:

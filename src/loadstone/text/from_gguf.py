@@ -57,7 +57,7 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
 
     adds_space = not split and _optional(settings, "add_space_prefix", True)
     if split:
-        merges = _required(settings, "merges", list)
+        merges: Merges = _required(settings, "merges", list)
         encoder = tokenizers.Tokenizer(bpe_model(ids, merges, ignore_merges=split.ignore_merges))
         encoder.pre_tokenizer = split.pre_tokenizer()
         if _optional(settings, "normalizer.nfc", False):

@@ -1,0 +1,152 @@
+import json
+import subprocess
+import sys
+
+import gguf
+import pytest
+from hypothesis import given
+
+from loadstone.errors import CheckpointError
+from loadstone.text import end_token_ids, load_tokenizer, token_bytes
+from loadstone.text.word_splits import WORD_SPLITS
+from tests.text.samples import BYTE_MERGES, BYTE_TOKENS, CHATML, from_gguf, gguf_settings, quick, texts_of
+
+KINDS = gguf_settings()["tokenizer.ggml.token_type"]
+
+
+def with_tokens(extra: dict[str, int], **changes):
+    return from_gguf(gguf_settings(tokens=[*BYTE_TOKENS, *extra], token_type=[*KINDS, *extra.values()], **changes))
+
+
+@quick
+@given(text=texts_of("then", "other", "   ", "café", "<s"))
+def test_sentencepiece_agrees_with_the_library(pieces, pieces_reference, text):
+    ids = pieces.encode(text)
+    assert ids == pieces_reference.encode(text, add_bos=True)
+    assert pieces.decode(ids, skip_special_tokens=True) == text
+
+
+def test_sentencepiece_puts_a_space_after_a_control_token(pieces, pieces_reference):
+    word = pieces_reference.encode("the")
+    assert pieces.encode("the</s>the", add_special_tokens=False) == [*word, 2, *word]
+
+
+def test_sentencepiece_without_a_space_prefix(pieces_settings):
+    tokenizer = from_gguf(pieces_settings | {"tokenizer.ggml.add_space_prefix": False})
+    assert token_bytes(tokenizer, tokenizer.encode("the")[1]).startswith(b"t")
+    assert tokenizer.decode(tokenizer.encode(" the", add_special_tokens=False)) == " the"
+
+
+def test_sentencepiece_with_neither_scores_nor_merges_is_refused(pieces_settings):
+    with pytest.raises(CheckpointError, match="merges"):
+        from_gguf(pieces_settings | {"tokenizer.ggml.scores": [-1000.0] * 320})
+
+
+@pytest.fixture(scope="module")
+def smollm_as_gguf(smollm_reference):
+    stored = json.loads(smollm_reference.backend_tokenizer.to_str())
+    tokens = sorted(stored["model"]["vocab"], key=stored["model"]["vocab"].get)
+    kinds = [3 if index < len(stored["added_tokens"]) else 1 for index in range(len(tokens))]
+    merges = [" ".join(pair) for pair in stored["model"]["merges"]]
+    return from_gguf(gguf_settings(pre="gpt-2", tokens=tokens, token_type=kinds, merges=merges))
+
+
+@quick
+@given(text=texts_of("<|im_end|>", "<|im_"))
+def test_byte_level_agrees_with_transformers(smollm_as_gguf, smollm_reference, text):
+    assert smollm_as_gguf.encode(text) == smollm_reference.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-2", ["It", "'", "S", "Ġ12345", "!", "Ċ"]),
+        ("smollm", ["It", "'", "S", "Ġ", *"12345", "!", "Ċ"]),
+        ("qwen2", ["It", "'S", "Ġ", *"12345", "!Ċ"]),
+        ("llama-bpe", ["It", "'S", "Ġ", "123", "45", "!Ċ"]),
+        ("gpt-4o", ["It'S", "Ġ", "123", "45", "!Ċ"]),
+    ],
+)
+def test_word_splits(name, words):
+    assert [word for word, _ in WORD_SPLITS[name].pre_tokenizer().pre_tokenize_str("It'S 12345!\n")] == words
+
+
+def test_every_word_split_keeps_all_text():
+    text = "  It's 12345 語🦙\r\n\n(é)  "
+    for name in WORD_SPLITS:
+        tokenizer = from_gguf(gguf_settings(pre=name))
+        assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text, name
+
+
+def test_llama_bpe_takes_known_words_whole_and_adds_bos(tiny):
+    word = BYTE_TOKENS.index("Ġthe")
+    assert from_gguf(gguf_settings(pre="llama-bpe")).encode(" the") == [1, word]
+    assert from_gguf(gguf_settings(pre="llama-bpe", add_bos_token=False, add_eos_token=True)).encode(" the") == [
+        word,
+        0,
+    ]
+    assert len(tiny.encode(" the")) == 3
+
+
+def test_padding_is_neither_written_nor_read():
+    tokenizer = with_tokens({"[PAD262]": 5, "<tool>": 4, "[PAD264]": 4})
+    assert tokenizer.decode([262, 263, 264, 265, 2**40, -1], skip_special_tokens=True) == "<tool>"
+    assert max(tokenizer.encode("[PAD262][PAD264]")) < 262
+    assert tokenizer.encode("<tool>") == [263]
+    assert len(tokenizer) == 264
+
+
+def test_end_tokens_come_from_ids_and_from_texts():
+    tokenizer = with_tokens({"<|eot_id|>": 1, "<stop>": 3, "</s>": 1, "<other>": 3}, eom_token_id=263)
+    assert end_token_ids(tokenizer) == {0, 2, 262, 263}
+    assert tokenizer.encode("<|eot_id|>") == [262]
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"model": "t5"}, "'t5'"),
+        ({"model": None}, "tokenizer.ggml.model"),
+        ({"pre": "novel"}, "'novel'"),
+        ({"pre": None}, "tokenizer.ggml.pre"),
+        ({"tokens": "abc"}, "tokenizer.ggml.tokens"),
+        ({"tokens": [], "token_type": []}, "no tokens"),
+        ({"tokens": [*BYTE_TOKENS[:-1], "he"]}, "two ids"),
+        ({"tokens": [*BYTE_TOKENS[:-1], 7]}, "malformed"),
+        ({"token_type": [1]}, "1 entries for 262 tokens"),
+        ({"token_type": [9] * 262}, "malformed"),
+        ({"merges": ["h x"]}, "hx"),
+        ({"merges": ["he"]}, "malformed"),
+        ({"merges": ["<|im_start|> <|im_end|>"]}, "not in its vocabulary"),
+        ({"eos_token_id": 262}, "eos_token_id is 262"),
+        ({"add_bos_token": True, "bos_token_id": None}, "bos_token_id"),
+        ({"add_bos_token": "no"}, "add_bos_token"),
+    ],
+)
+def test_bad_metadata_is_refused_without_a_panic(changes, words, capfd):
+    with pytest.raises(CheckpointError, match=words) as refusal:
+        from_gguf(gguf_settings(**changes))
+    assert "--tokenizer" in str(refusal.value)
+    assert "panicked" not in capfd.readouterr().err
+
+
+def test_a_file_loads_with_its_template_and_without_jinja(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "vocabulary.gguf", "qwen2")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(BYTE_TOKENS)
+    writer.add_token_types(KINDS)
+    writer.add_token_merges(BYTE_MERGES)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template([{"name": "default", "template": CHATML}, {"name": "tool_use", "template": "{{ 1 }}"}])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+
+    tokenizer = load_tokenizer(tmp_path / "vocabulary.gguf")
+    assert (tokenizer.chat_template, tokenizer.bos_token_id, tokenizer.eos_token_id) == (CHATML, None, 2)
+    assert tokenizer.apply_chat_template([{"role": "user", "content": ""}], tools=[], tokenize=False) == "1"
+    script = (
+        "import sys, loadstone.text as t; t.load_tokenizer(sys.argv[1]).encode('a'); print('jinja2' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "vocabulary.gguf"], text=True) == "False\n"
