@@ -13,7 +13,7 @@ Merges = Sequence[str] | Sequence[Sequence[str]]
 
 
 class _Pairs:
-    """Merges as tuples, made one at a time. A list of them all would add a fifth to the time and the memory."""
+    """Merges as tuples, made one at a time. A list of them all is slower, and takes half as much memory again."""
 
     def __init__(self, merges: Sequence[Any]) -> None:
         self._merges = merges

@@ -93,9 +93,13 @@ class _Wedger:
         self.count = 0
         self._tokens = tokens
         self._longest = max(map(len, tokens))
-        self._openers = {token[0] for token in tokens}
-        # Matches first characters only, so that tokens which overlap are all found.
-        self._start = re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens))
+        self._openers = sorted({token[0] for token in tokens})
+        self._start = re.compile("|".join(map(self._start_pattern, self._openers)))
+
+    def _start_pattern(self, opener: str) -> str:
+        """Takes up the first character only, so that tokens which overlap are all found."""
+        rests = "|".join(re.escape(token[1:]) for token in self._tokens if token[0] == opener)
+        return f"{re.escape(opener)}(?={rests})"
 
     def wedged(self, value: Any) -> Any:
         if isinstance(value, str):
