@@ -1,0 +1,114 @@
+"""A checkpoint's settings as a family reads them: typed, under transformers' names, with every fault collected."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from loadstone.checkpoint import Checkpoint, printable
+from loadstone.errors import Problem
+
+T = TypeVar("T")
+
+MAX_SIZE = 1 << 24
+
+# GGUF's keys, each after "<architecture>.", for the settings that both layouts have.
+_GGUF_KEYS = {
+    "head_dim": "attention.key_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count",
+    "num_hidden_layers": "block_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+}
+
+
+class Config:
+    """Reading a bad value records a problem and gives a harmless stand-in, so that one pass finds all faults."""
+
+    def __init__(self, checkpoint: Checkpoint, architecture: str) -> None:
+        self.is_gguf = checkpoint.layout == "gguf"
+        self.tensors = checkpoint.tensors
+        self.problems: list[Problem] = []
+        self.describes_tensors = True
+        """False once a fault makes comparing tensors pointless, as it would only bury the cause."""
+        self.keys_read: set[str] = set()
+        self._settings = checkpoint.settings
+        self._architecture = architecture
+        self._defaults: Mapping[str, Any] = {}
+
+    def default_to(self, **defaults: Any) -> None:
+        """Set what transformers assumes where config.json is silent. GGUF has no such defaults."""
+        self._defaults = {} if self.is_gguf else defaults
+
+    def key(self, name: str) -> str:
+        """The name as the checkpoint spells it."""
+        return f"{self._architecture}.{_GGUF_KEYS.get(name, name)}" if self.is_gguf else name
+
+    def raw(self, name: str) -> Any:
+        self.keys_read.add(self.key(name))
+        return self._settings.get(self.key(name), self._defaults.get(name))
+
+    def size(self, name: str, fallback: int | None = None, most: int = MAX_SIZE) -> int:
+        def fits(value: Any) -> bool:
+            return type(value) is int and 0 < value <= most
+
+        return self.checked(self.key(name), self.raw(name), fallback, fits, f"a whole number from 1 to {most}", 2)
+
+    def number(self, name: str, fallback: float | None = None) -> float:
+        return self.positive(self.key(name), self.raw(name), fallback)
+
+    def flag(self, name: str) -> bool:
+        return self.checked(self.key(name), self.raw(name), False, lambda v: type(v) is bool, "true or false", False)
+
+    def positive(self, key: str, value: Any, fallback: float | None = None) -> float:
+        def fits(value: Any) -> bool:
+            return type(value) in (int, float) and 0 < value < 1e30 and not math.isnan(value)
+
+        return float(self.checked(key, value, fallback, fits, "a number above 0", 2.0))
+
+    def checked(
+        self, key: str, value: Any, fallback: T | None, fits: Callable[[Any], bool], kind: str, stand_in: T
+    ) -> T:
+        """`value` if it fits, or `fallback` if it is absent or null."""
+        if value is None and fallback is not None:
+            return fallback
+        if value is not None and fits(value):
+            fitting: T = value
+            return fitting
+        found = "is missing" if value is None else f"is {shown(value)}"
+        self.invalid(f"The setting {key} {found}, and must be {kind}.")
+        return stand_in
+
+    def invalid(self, cause: str) -> None:
+        self.describes_tensors = False
+        self.refuse(cause, "Restore the model's original settings, or give the right value with --hf-overrides.")
+
+    def require(self, name: str, *implemented: Any) -> None:
+        """Refuse a setting that changes the arithmetic, unless it is absent or has one of these values."""
+        if (value := self.raw(name)) is not None and value not in implemented:
+            self.unimplemented(self.key(name), value)
+
+    def unimplemented(self, key: str, value: Any) -> None:
+        self.refuse(
+            f"The setting {printable(key)} is {shown(value)}, which Loadstone does not implement.",
+            "Ignoring it could give wrong answers. If you know that this model does not need it, "
+            "set it to null with --hf-overrides.",
+        )
+
+    def refuse(self, cause: str, fix: str) -> None:
+        if (problem := Problem(cause, fix)) not in self.problems:
+            self.problems.append(problem)
+
+    def refuse_unread(self) -> None:
+        """Every key under a GGUF's architecture is there to be obeyed. config.json also holds much that is not."""
+        for key, value in self._settings.items():
+            if self.is_gguf and key.startswith(self.key("")) and key not in self.keys_read and value is not None:
+                self.unimplemented(key, value)
+
+
+def shown(value: Any) -> str:
+    return printable(json.dumps(value, default=str))

@@ -1,0 +1,101 @@
+"""Compares what a checkpoint holds with what its model needs, from headers alone."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from loadstone.checkpoint import Checkpoint, StoredTensor, printable
+from loadstone.errors import Problem
+from loadstone.model.spec import ModelSpec, Weight
+
+# Buffers that older transformers saved, and that are computed from the settings.
+_LEFTOVERS = re.compile(r"(^|\.)rotary_emb\.(inv_freq|cos_cached|sin_cached)$")
+_MOST_NAMES_SHOWN = 3
+
+
+def audit(spec: ModelSpec, checkpoint: Checkpoint, encodings: Collection[str]) -> list[Problem]:
+    """Every fault among the tensors. `encodings` are the types that the back end can run."""
+    needed = {weight.name_in(checkpoint.layout): weight for weight in spec.weights}
+    stored = checkpoint.tensors
+    present = [(weight, stored[name]) for name, weight in needed.items() if name in stored]
+    missing = {name: weight for name, weight in needed.items() if name not in stored}
+    unused = [name for name in stored if name not in needed and not _LEFTOVERS.search(name)]
+    return [
+        *_missing(missing),
+        *_misshapen(present, "its metadata" if checkpoint.layout == "gguf" else "config.json"),
+        *_unrunnable([tensor for _, tensor in present], encodings),
+        *_unused(unused, missing),
+    ]
+
+
+def _missing(missing: dict[str, Weight]) -> Iterator[Problem]:
+    yield from (weight.if_missing for weight in missing.values() if weight.if_missing)
+    if plain := [name for name, weight in missing.items() if not weight.if_missing]:
+        yield Problem(
+            f"{_subject(plain)} missing.",
+            "The weights are incomplete, or the settings belong to another model. Download or export the model again.",
+        )
+
+
+def _misshapen(present: list[tuple[Weight, StoredTensor]], settings: str) -> Iterator[Problem]:
+    wrong = [(weight, tensor) for weight, tensor in present if tensor.shape != weight.shape]
+    if empty := [tensor.name for _, tensor in wrong if 0 in tensor.shape]:
+        yield Problem(
+            f"{_subject(empty)} empty.",
+            "DeepSpeed ZeRO-3 saves such placeholders unless it gathers the weights. Run its zero_to_fp32.py.",
+        )
+    by_shapes: dict[tuple[tuple[int, ...], tuple[int, ...]], list[str]] = {}
+    for weight, tensor in wrong:
+        if 0 not in tensor.shape:
+            by_shapes.setdefault((tensor.shape, weight.shape), []).append(tensor.name)
+    for (found, expected), names in by_shapes.items():
+        yield Problem(
+            f"{_subject(names)} of shape {list(found)}, but {settings} calls for {list(expected)}.",
+            "Use the settings that these weights were saved with, or correct the size with --hf-overrides.",
+        )
+
+
+def _unrunnable(tensors: list[StoredTensor], encodings: Collection[str]) -> Iterator[Problem]:
+    for encoding in sorted({tensor.encoding for tensor in tensors} - set(encodings)):
+        names = [tensor.name for tensor in tensors if tensor.encoding == encoding]
+        yield Problem(
+            f"{_subject(names)} stored as {encoding}, which Loadstone cannot run.",
+            f"Use a copy of the model whose tensors are all among {', '.join(encodings)}.",
+        )
+
+
+def _unused(unused: list[str], missing: Collection[str]) -> Iterator[Problem]:
+    def renamed(name: str) -> bool:
+        parts = name.split(".")
+        return f"model.{name}" in missing or any(".".join(parts[cut:]) in missing for cut in range(1, 4))
+
+    explanations: list[tuple[Callable[[str], bool], str]] = [
+        (
+            lambda name: "lora_" in name.lower(),
+            "That looks like a LoRA adapter that was never merged. Merge it with PEFT's merge_and_unload().",
+        ),
+        (renamed, "Only a prefix differs from the missing names. Save the model with save_pretrained(), unwrapped."),
+        (
+            lambda name: name.endswith(".bias"),
+            "Dropping a bias gives wrong answers. If the model was trained with it, turn on its setting, "
+            'such as --hf-overrides \'{"attention_bias": true}\' or "mlp_bias".',
+        ),
+        (
+            lambda name: True,
+            "Ignoring a tensor could give wrong answers. Check that the architecture and the number of layers "
+            "in the settings are this model's, or save the model without the extra tensors.",
+        ),
+    ]
+    for applies, fix in explanations:
+        if names := [name for name in unused if applies(name)]:
+            yield Problem(f"{_subject(names)} not part of this model.", fix)
+        unused = [name for name in unused if not applies(name)]
+
+
+def _subject(names: Sequence[str]) -> str:
+    """The start of a sentence about these tensors, which names each kind of tensor before a second of any kind."""
+    if len(names) == 1:
+        return f"{printable(names[0])} is"
+    kinds = {re.sub(r"\d+", "", name): name for name in reversed(names)}
+    shown = list(dict.fromkeys([*sorted(kinds.values()), *names]))[:_MOST_NAMES_SHOWN]
+    listing = ", ".join(map(printable, shown)) + (", ..." if len(names) > len(shown) else "")
+    return f"{len(names)} tensors ({listing}) are"
