@@ -1,0 +1,41 @@
+"""Memory for weights, activations and the cache, and how much each needs."""
+
+import contextlib
+import mmap
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadstone.backends.native import _kernels
+from loadstone.model.spec import CacheGroup, ModelSpec
+from loadstone.model.step import StepLimits
+
+
+def reserve(size: int) -> NDArray[np.uint8]:
+    """Page-aligned zeros that take memory only once they are written."""
+    mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # Huge pages are a hint, and only Linux takes it.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)[:size]
+
+
+def layer_halves(group: CacheGroup) -> int:
+    """One layer's share of a cache page, in 16-bit values."""
+    return group.kv_heads * _kernels.head_halves(group.head_size)
+
+
+def reserve_pages(group: CacheGroup, count: int) -> NDArray[np.uint16]:
+    """A row for each page. A page holds all of the group's layers, so memory is touched in one run as pages fill."""
+    return reserve(2 * count * group.layers * layer_halves(group)).view(np.uint16).reshape(count, -1)
+
+
+def page_bytes(spec: ModelSpec) -> int:
+    """What one page of tokens costs, over all cache groups."""
+    return sum(2 * group.layers * layer_halves(group) for group in spec.cache_groups)
+
+
+def working_bytes(spec: ModelSpec, limits: StepLimits) -> int:
+    """An upper estimate of the activations and logits of the largest step."""
+    widest = max(max(layer.feed_forward.up.weight.shape + layer.mixer.query.weight.shape) for layer in spec.layers)
+    per_token = 2 * widest + 10 * spec.embedding.shape[1]
+    return 4 * ((limits.tokens + limits.outputs) * per_token + limits.outputs * spec.vocab_size)

@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the page and prefix cache, and `LLM`."""

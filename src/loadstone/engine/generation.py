@@ -1,0 +1,119 @@
+"""A request's answers as they grow: text, log-probabilities, and when to stop."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from loadstone.engine.outputs import CompletionOutput, Logprob, Logprobs, RequestMetrics, RequestOutput
+from loadstone.engine.requests import Request
+from loadstone.engine.sequence import Sequence
+from loadstone.errors import GenerationError
+from loadstone.sampling.draw import Drawn, Rating
+from loadstone.text import TextStream, Tokenizer, token_bytes
+
+Listener = Callable[[RequestOutput | GenerationError], None]
+"""Called in the engine's thread, so it must only hand the value on. Nothing follows an error or a finished output."""
+
+
+class Generation:
+    """Tells its listener of every token if `stream` is set, and otherwise only of the whole result."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer, listener: Listener, stream: bool) -> None:
+        self.request, self.listener = request, listener
+        self._tokenizer, self._stream = tokenizer, stream
+        self.sequences = [Sequence(request, choice) for choice in range(request.params.n)]
+        self._choices = [_Choice(request, index, tokenizer) for index in range(request.params.n)]
+        self._unfinished = request.params.n
+        self._metrics = RequestMetrics(arrival_time=time.time())
+        self._prompt_logprobs: list[Logprobs | None] = [None]
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    def add_prompt_score(self, scored: Drawn) -> None:
+        self._prompt_logprobs.append(self._logprobs(scored.ratings or ()))
+
+    def add_token(self, index: int, drawn: Drawn) -> bool:
+        """Returns whether that answer is now complete."""
+        choice = self._choices[index]
+        news = choice.add(drawn.token_id, self._logprobs(drawn.ratings) if drawn.ratings else None)
+        self._unfinished -= news.finished()
+        if self._metrics.first_token_time is None:
+            self._metrics.first_token_time = time.time()
+        if self.finished:
+            self._metrics.finished_time = time.time()
+        if self._stream:
+            self._tell([news])
+        elif self.finished:
+            self._tell([choice.whole() for choice in self._choices])
+        return news.finished()
+
+    def _tell(self, outputs: list[CompletionOutput]) -> None:
+        prompt = self.request.prompt
+        scored = self.request.params.prompt_logprobs is not None and len(self._prompt_logprobs) == len(prompt.token_ids)
+        output = RequestOutput(
+            request_id=self.request.id,
+            prompt=prompt.text,
+            prompt_token_ids=prompt.token_ids,
+            prompt_logprobs=self._prompt_logprobs if scored else None,
+            outputs=outputs,
+            finished=self.finished,
+            metrics=replace(self._metrics),
+            num_cached_tokens=self.sequences[0].cached_prompt_tokens or 0,
+        )
+        self.listener(output)
+
+    def _logprobs(self, ratings: tuple[Rating, ...]) -> Logprobs:
+        def decoded(token_id: int) -> str | None:
+            wanted = self.request.params.detokenize
+            return token_bytes(self._tokenizer, token_id).decode(errors="replace") if wanted else None
+
+        return {each.token_id: Logprob(each.logprob, each.rank, decoded(each.token_id)) for each in ratings}
+
+
+class _Choice:
+    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
+        params = request.params
+        self._request = request
+        self._stop_ids = frozenset(params.stop_token_ids or ())
+        self._token_ids: list[int] = []
+        self._texts: list[str] = []
+        self._logprobs: list[Logprobs] = []
+        self._latest = CompletionOutput(index=index)
+        self._text = TextStream(
+            tokenizer,
+            request.prompt.token_ids,
+            stop=params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            skip_special_tokens=params.skip_special_tokens,
+            spaces_between_special_tokens=params.spaces_between_special_tokens,
+        )
+
+    def add(self, token_id: int, logprobs: Logprobs | None) -> CompletionOutput:
+        """Returns what is new."""
+        params, news = self._request.params, CompletionOutput(index=self._latest.index, token_ids=[token_id])
+        self._token_ids.append(token_id)
+        if logprobs:
+            self._logprobs.append(logprobs)
+            news.logprobs = [logprobs]
+            news.cumulative_logprob = (self._latest.cumulative_logprob or 0.0) + logprobs[token_id].logprob
+
+        ends = token_id in self._request.end_ids or token_id in self._stop_ids
+        if params.detokenize and (params.include_stop_str_in_output or not ends):
+            news.text = self._text.push(token_id, may_stop=len(self._token_ids) > params.min_tokens)
+        if self._text.stopped_by is not None:
+            news.finish_reason, news.stop_reason = "stop", self._text.stopped_by
+        elif ends:
+            news.finish_reason, news.stop_reason = "stop", None if token_id in self._request.end_ids else token_id
+        elif len(self._token_ids) == self._request.max_tokens:
+            news.finish_reason = "length"
+        if news.finished():
+            news.text += self._text.finish()
+        self._texts.append(news.text)
+        self._latest = news
+        return news
+
+    def whole(self) -> CompletionOutput:
+        text = "".join(self._texts)
+        return replace(self._latest, text=text, token_ids=self._token_ids, logprobs=self._logprobs or None)

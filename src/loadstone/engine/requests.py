@@ -1,0 +1,129 @@
+"""Turns what users send into checked requests. This runs in the caller's thread, so it never delays generation."""
+
+import itertools
+import random
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from loadstone.checks import is_whole
+from loadstone.engine.settings import EngineSettings
+from loadstone.errors import RequestError
+from loadstone.sampling.draw import Sampler
+from loadstone.sampling.params import SamplingParams
+from loadstone.text import Tokenizer, encode_chat, longest_token_chars
+
+
+class ContextOverflowError(RequestError):
+    """A prompt that leaves no room for an answer."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str | None
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    id: str
+    prompt: Prompt
+    sampler: Sampler
+    max_tokens: int
+    """Cut to what the context has room for."""
+    end_ids: frozenset[int]
+    """The model's end tokens, unless they are to be ignored."""
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.sampler.params
+
+
+class RequestMaker:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        max_model_len: int,
+        end_ids: Collection[int],
+        settings: EngineSettings,
+    ) -> None:
+        self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
+        self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
+        self._settings = settings
+        self._numbers = itertools.count()
+        self._seeds = random.Random(None if settings.seed in (None, -1) else str(settings.seed))
+
+    def text_prompt(self, text: str, add_special_tokens: bool = True) -> Prompt:
+        # The first test is free, and spares short prompts the search for the longest token.
+        if len(text) > 8 * self._max_model_len:
+            self._require_room(len(text) // longest_token_chars(self._tokenizer), "at least ")
+        return self.token_prompt(self._tokenizer.encode(text, add_special_tokens=add_special_tokens), text)
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
+        """`options` are those of `text.encode_chat`."""
+        trusted = self._settings.trust_control_tokens
+        text, token_ids = encode_chat(self._tokenizer, messages, trust_control_tokens=trusted, **options)
+        return self.token_prompt(token_ids, text)
+
+    def token_prompt(self, token_ids: Sequence[int], text: str | None = None) -> Prompt:
+        if not isinstance(token_ids, list | tuple | np.ndarray) or getattr(token_ids, "ndim", 1) != 1:
+            raise RequestError(f"The prompt's token ids must be a list, but are {token_ids!r:.80}.", "prompt")
+        if not len(token_ids):
+            raise RequestError("The prompt is empty. Give at least one token to continue from.", "prompt")
+        self._require_room(len(token_ids))
+        return Prompt(text, self._known_tokens(token_ids, "prompt"))
+
+    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        params = replace(params)  # A checked copy: the caller may have changed the original, and may again.
+        for name in ("logprobs", "prompt_logprobs"):
+            self._require_few_logprobs(name, getattr(params, name))
+        params.stop = tuple(params.stop or ())
+        params.stop_token_ids = self._known_tokens(params.stop_token_ids or (), "stop_token_ids")
+        end_ids = frozenset() if params.ignore_eos else self._end_ids
+        allowed, bias = params.allowed_token_ids, params.logit_bias or {}
+        biased = np.array(self._known_tokens(bias, "logit_bias"), np.int64)
+        sampler = Sampler(
+            params=params,
+            seed=self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else int(params.seed),
+            stop_ids=np.array([*end_ids, *params.stop_token_ids], np.int64),
+            allowed_ids=None if allowed is None else np.array(self._known_tokens(allowed, "allowed_token_ids")),
+            bias=(biased, np.array(list(bias.values()), np.float32)) if bias else None,
+            banned_sequences=self._spellings(params.bad_words or ()),
+        )
+        room = self._max_model_len - len(prompt.token_ids)
+        return Request(str(next(self._numbers)), prompt, sampler, min(params.max_tokens or room, room), end_ids)
+
+    def _require_room(self, length: int, qualifier: str = "") -> None:
+        if length >= self._max_model_len:
+            raise ContextOverflowError(
+                f"This model's maximum context length is {self._max_model_len} tokens, but the prompt has "
+                f"{qualifier}{length}, which leaves no room for an answer. Shorten the prompt, or raise "
+                "max_model_len if the model allows it.",
+                "prompt",
+            )
+
+    def _known_tokens(self, token_ids: Collection[Any], name: str) -> list[int]:
+        for token in token_ids:
+            if not ((type(token) is int or is_whole(token)) and 0 <= token < self._vocab_size):
+                raise RequestError(
+                    f"{name} holds the token id {token!r:.40}, which is out of range: this model's ids are whole "
+                    f"numbers from 0 to {self._vocab_size - 1}. Use the tokenizer that belongs to the model.",
+                    name,
+                )
+        return list(map(int, token_ids))
+
+    def _require_few_logprobs(self, name: str, asked: int | None) -> None:
+        most = self._settings.max_logprobs
+        if asked is not None and most != -1 and not 0 <= asked <= most:
+            raise RequestError(
+                f"{name} is {asked}, but at most {most} are given. Lower it, or raise max_logprobs.", name
+            )
+
+    def _spellings(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """Each word's tokens at the start of a text, and after a space."""
+        texts = (lead + (word.lstrip() or word) for word in words for lead in ("", " "))
+        encoded = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        return tuple({tuple(self._known_tokens(token_ids, "bad_words")) for token_ids in encoded if token_ids})

@@ -1,0 +1,40 @@
+"""One answer in the making, as the scheduler sees it."""
+
+import numpy as np
+
+from loadstone.engine.requests import Request
+from loadstone.sampling.draw import Ask, Draw, Score, TokenIds
+
+
+class Sequence:
+    def __init__(self, request: Request, choice: int) -> None:
+        self.request, self.choice = request, choice
+        self.prompt_length = self.length = len(request.prompt.token_ids)
+        self._tokens = np.array(request.prompt.token_ids, np.int64)
+
+        self.computed = 0
+        """How many tokens have their state in the cache."""
+        self.cached_prompt_tokens: int | None = None
+        """How many the prefix cache supplied at first."""
+        scores_prompt = choice == 0 and request.params.prompt_logprobs is not None
+        self.next_output = 0 if scores_prompt else self.length - 1
+        """The first position whose logits are still needed. From there on, every position's are."""
+
+        self.page_tables: list[list[int]] = []
+        self.page_keys: list[bytes] = []
+
+    @property
+    def tokens(self) -> TokenIds:
+        """The prompt and the answer so far. Appending never changes what an earlier view shows."""
+        return self._tokens[: self.length]
+
+    def append(self, token_id: int) -> None:
+        if self.length == len(self._tokens):
+            self._tokens = np.resize(self._tokens, 2 * self.length)
+        self._tokens[self.length] = token_id
+        self.length += 1
+
+    def ask_at(self, position: int) -> Ask:
+        if position + 1 < self.prompt_length:
+            return Score(int(self._tokens[position + 1]), self.request.params.prompt_logprobs or 0)
+        return Draw(self.request.sampler, self.choice, self.tokens, self.prompt_length)

@@ -1,0 +1,121 @@
+"""Everything that can be set when a model is loaded. `LLM` and the commands both fill in this one object."""
+
+import difflib
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from loadstone.checks import FLAG, TEXT, Rule, is_whole, number, one_of, whole
+from loadstone.errors import SettingsError
+
+logger = logging.getLogger(__name__)
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """docs/settings.md describes each field."""
+
+    model: Location
+    tokenizer: Location | None = None
+    revision: str | None = None
+    download_dir: Location | None = None
+    hf_overrides: Mapping[str, Any] | None = None
+    chat_template: str | None = None
+    trust_control_tokens: bool = False
+
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] | None = None
+    seed: int | None = None
+    max_logprobs: int = 20
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    enable_prefix_caching: bool = True
+    kv_cache_memory_bytes: int | None = None
+    threads: int | None = None
+
+    # vLLM's, so that its users' scripts run. None of them is ignored without a word.
+    dtype: str = "auto"
+    quantization: str | None = None
+    trust_remote_code: bool = False
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    speculative_config: Mapping[str, Any] | None = None
+    gpu_memory_utilization: float = 0.9
+    cpu_offload_gb: float = 0
+    enforce_eager: bool = False
+
+    def __post_init__(self) -> None:
+        if faults := [fault for name, rule in _RULES.items() if (fault := rule.fault(name, getattr(self, name)))]:
+            raise SettingsError("\n".join(faults))
+
+    @classmethod
+    def from_keywords(cls, **given: Any) -> "EngineSettings":
+        known = [setting.name for setting in fields(cls)]
+        for name in given.keys() - set(known):
+            near = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
+            fix = f"Did you mean {near[0]}?" if near else f"Leave it out. The settings are: {', '.join(known)}."
+            raise SettingsError(f"There is no setting named {name}. {fix}")
+        return cls(**given)
+
+    def log_those_without_effect(self) -> None:
+        for setting in fields(self):
+            if setting.name in _WITHOUT_EFFECT and getattr(self, setting.name) != setting.default:
+                logger.warning("%s has no effect: %s.", setting.name, _WITHOUT_EFFECT[setting.name])
+
+
+_ON_THE_CPU = "the model runs on the CPU"
+_WITHOUT_EFFECT = {
+    "dtype": "weights keep their stored type, sums are 32-bit and the cache is 16-bit",
+    "trust_remote_code": "code in a checkpoint is never run",
+    "speculative_config": "tokens are generated one at a time, with the same results",
+    "gpu_memory_utilization": _ON_THE_CPU,
+    "cpu_offload_gb": _ON_THE_CPU,
+    "enforce_eager": _ON_THE_CPU,
+}
+
+_LOCATION = Rule("a path or a hub id", lambda value: isinstance(value, str | os.PathLike))
+_OBJECT = Rule(
+    "a mapping of names to values", lambda value: isinstance(value, Mapping) and all(map(TEXT.holds, value))
+).or_none()
+_ONE_PROCESS = Rule("1, since the model runs in one process", lambda value: is_whole(value) and value == 1)
+
+_RULES = {
+    "model": _LOCATION,
+    "tokenizer": _LOCATION.or_none(),
+    "revision": TEXT.or_none(),
+    "download_dir": _LOCATION.or_none(),
+    "hf_overrides": _OBJECT,
+    "chat_template": TEXT.or_none(),
+    "trust_control_tokens": FLAG,
+    "generation_config": one_of("auto", "vllm"),
+    "override_generation_config": _OBJECT,
+    "seed": whole(-(2**63), 2**64 - 1).or_none(),
+    "max_logprobs": whole(-1),
+    "max_model_len": Rule(
+        "a whole number of at least 2, or -1 for what fits",
+        lambda value: is_whole(value) and (value > 1 or value == -1),
+    ).or_none(),
+    "max_num_seqs": whole(1, 4096),
+    "max_num_batched_tokens": whole(1, 1 << 17),
+    "enable_prefix_caching": FLAG,
+    "kv_cache_memory_bytes": whole(1).or_none(),
+    "threads": whole(1, 1024).or_none(),
+    "dtype": one_of("auto", "half", "float16", "bfloat16", "float", "float32"),
+    "quantization": Rule(
+        "left out (or gguf, for a GGUF file), since weights run as they are stored",
+        lambda value: value in (None, "gguf"),
+    ),
+    "trust_remote_code": FLAG,
+    "tensor_parallel_size": _ONE_PROCESS,
+    "pipeline_parallel_size": _ONE_PROCESS,
+    "speculative_config": _OBJECT,
+    "gpu_memory_utilization": number(0, 1),
+    "cpu_offload_gb": number(0),
+    "enforce_eager": FLAG,
+}

@@ -1,0 +1,1 @@
+"""Logits and settings in, tokens out."""

@@ -1,0 +1,67 @@
+"""What is asked of one row of logits, and the answer. These are all that crosses an executor's boundary."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loadstone.sampling.params import SamplingParams
+
+TokenIds = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A request's settings, with everything that needs the model or its tokenizer worked out."""
+
+    params: SamplingParams
+    seed: int
+    stop_ids: TokenIds
+    """Held back until `min_tokens` have been made."""
+    allowed_ids: TokenIds | None = None
+    bias: tuple[TokenIds, NDArray[np.float32]] | None = None
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Choose the token that follows `history`."""
+
+    sampler: Sampler
+    choice: int
+    """Which of the request's `n` answers this is."""
+    history: TokenIds
+    prompt_length: int
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """Only rate a token that the prompt already has."""
+
+    token_id: int
+    alternatives: int
+
+
+@dataclass(frozen=True, slots=True)
+class Rating:
+    token_id: int
+    logprob: float
+    rank: int
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    token_id: int
+    ratings: tuple[Rating, ...] | None
+    """The token's own, then those of the most likely others."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    """No token could be chosen. This ends one request, and no other."""
+
+    reason: str
+
+
+Ask = Draw | Score
+Answer = Drawn | Failed

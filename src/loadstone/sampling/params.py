@@ -1,0 +1,100 @@
+"""What a user asks of generation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loadstone.checks import FLAG, Rule, is_number, is_whole, list_of, number, whole
+from loadstone.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_STRINGS = 256
+MAX_STRING_CHARS = 1024
+MAX_TOKEN_LIST = 1 << 19
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop, with vLLM's names and defaults. docs/python.md describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    max_tokens: int | None = 16
+    min_tokens: int = 0
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):
+            self.stop = [self.stop]
+        for name, rule in RULES.items():
+            if fault := rule.fault(name, getattr(self, name)):
+                raise RequestError(fault, name)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens.",
+                "min_tokens",
+            )
+        if self.stop and not self.detokenize:
+            raise RequestError("Stop strings need the text. Leave detokenize on, or use stop_token_ids.", "stop")
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise RequestError("allowed_token_ids is empty. Name some tokens, or leave it out.", "allowed_token_ids")
+
+
+def _is_phrase(value: Any) -> bool:
+    return isinstance(value, str) and 0 < len(value) <= MAX_STRING_CHARS
+
+
+def _is_bias(value: Any) -> bool:
+    return (
+        isinstance(value, Mapping)
+        and len(value) <= MAX_TOKEN_LIST
+        and all(is_whole(token) and is_number(bias) and -100 <= bias <= 100 for token, bias in value.items())
+    )
+
+
+_PHRASES = list_of(f"strings of 1 to {MAX_STRING_CHARS} characters", _is_phrase, MAX_STRINGS).or_none()
+_TOKENS = list_of("token ids", is_whole, MAX_TOKEN_LIST).or_none()
+
+RULES = {
+    "n": whole(1, MAX_CHOICES),
+    "temperature": number(0),
+    "top_p": Rule("a number above 0 and at most 1", lambda value: is_number(value) and 0 < value <= 1),
+    "top_k": whole(-1),
+    "min_p": number(0, 1),
+    "presence_penalty": number(-2, 2),
+    "frequency_penalty": number(-2, 2),
+    "repetition_penalty": number(1e-6, 1e6),
+    "seed": whole(-(2**63), 2**64 - 1).or_none(),
+    "max_tokens": whole(1).or_none(),
+    "min_tokens": whole(0),
+    "stop": _PHRASES,
+    "stop_token_ids": _TOKENS,
+    "ignore_eos": FLAG,
+    "logprobs": whole(-1).or_none(),
+    "prompt_logprobs": whole(-1).or_none(),
+    "logit_bias": Rule("a mapping of token ids to numbers from -100 to 100", _is_bias).or_none(),
+    "allowed_token_ids": _TOKENS,
+    "bad_words": _PHRASES,
+    "detokenize": FLAG,
+    "skip_special_tokens": FLAG,
+    "spaces_between_special_tokens": FLAG,
+    "include_stop_str_in_output": FLAG,
+}
