@@ -1,0 +1,66 @@
+"""One flag for each field of EngineSettings, in vLLM's spelling. Every command shares them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loadstone.cli.flags import Flag, Operand, given_among
+from loadstone.cli.values import byte_count, chat_template, context_length, json_object, number, whole_number
+from loadstone.engine.settings import EngineSettings
+
+MODEL = Operand("model", "a folder, a GGUF file or a hub id")
+
+_NO_EFFECT = "has no effect, and says so"
+
+ENGINE_SECTIONS = {
+    "model": [
+        Flag("--tokenizer", "MODEL", "take the tokenizer and chat template from here"),
+        Flag("--revision", "NAME", "the branch, tag or commit on the hub"),
+        Flag("--download-dir", "FOLDER", "where downloads are kept (default: the Hugging Face cache)"),
+        Flag("--hf-overrides", "JSON", "replace entries of the model's config", json_object),
+        Flag("--chat-template", "TEMPLATE", "a Jinja template: a file, or its text", chat_template),
+        Flag("--trust-control-tokens", None, "let control tokens in user and tool messages act as such (default: no)"),
+        Flag("--generation-config", "auto|vllm", "sampling defaults: the model's (auto, the default) or neutral ones"),
+        Flag("--override-generation-config", "JSON", "replace some of those defaults", json_object),
+        Flag("--seed", "N", "make sampling repeatable", whole_number),
+        Flag(
+            "--max-logprobs",
+            "N",
+            f"most log-probabilities per token (default: {EngineSettings.max_logprobs})",
+            whole_number,
+        ),
+    ],
+    "memory and speed": [
+        Flag(
+            "--max-model-len",
+            "N",
+            "the context in tokens: 1k is 1000, 1K is 1024, auto or -1 is what fits (default: the model's)",
+            context_length,
+        ),
+        Flag("--max-num-seqs", "N", f"most answers at once (default: {EngineSettings.max_num_seqs})", whole_number),
+        Flag(
+            "--max-num-batched-tokens",
+            "N",
+            f"most tokens in one step (default: {EngineSettings.max_num_batched_tokens})",
+            whole_number,
+        ),
+        Flag("--enable-prefix-caching", None, "reuse the work on prompts that start alike (default: yes)"),
+        Flag("--kv-cache-memory-bytes", "SIZE", "most memory for the cache, such as 500M or 2G", byte_count),
+        Flag("--threads", "N", "CPU threads (default: the cores that this process may use)", whole_number),
+    ],
+    "accepted for vLLM's command lines": [
+        Flag("--dtype", "TYPE", _NO_EFFECT),
+        Flag("--quantization", "gguf", "weights always run as they are stored", short="-q"),
+        Flag("--trust-remote-code", None, _NO_EFFECT),
+        Flag("--tensor-parallel-size", "1", "the model runs in one process", whole_number, short="-tp"),
+        Flag("--pipeline-parallel-size", "1", "the model runs in one process", whole_number, short="-pp"),
+        Flag("--speculative-config", "JSON", _NO_EFFECT, json_object),
+        Flag("--gpu-memory-utilization", "X", _NO_EFFECT, number),
+        Flag("--cpu-offload-gb", "X", _NO_EFFECT, number),
+        Flag("--enforce-eager", None, _NO_EFFECT),
+    ],
+}
+
+
+def engine_settings(given: Mapping[str, Any]) -> EngineSettings:
+    flags = (flag for section in ENGINE_SECTIONS.values() for flag in section)
+    return EngineSettings(model=given[MODEL.key], **given_among(flags, given))

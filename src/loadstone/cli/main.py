@@ -1,0 +1,62 @@
+"""Picks the command, and turns each way that it can end into a message and an exit status."""
+
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from loadstone.checkpoint import printable
+from loadstone.cli import run, serve
+from loadstone.cli.console import note, write_out
+from loadstone.errors import LoadstoneError, SettingsError
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"run": run.main, "serve": serve.main}
+
+_HELP = """\
+usage: loadstone COMMAND MODEL [flags]
+
+Runs and serves language models. MODEL is a folder, a GGUF file or a hub id.
+
+commands:
+  run         answer a prompt, or hold a chat
+  serve       answer over HTTP, with OpenAI's routes
+
+flags:
+  -h, --help  show this help, or after a command its flags
+  --version   show the version
+
+examples:
+  loadstone run HuggingFaceTB/SmolLM2-360M-Instruct
+  loadstone run ./model.gguf "Why is the sky blue?"
+  loadstone serve ./model.gguf --port 8080
+"""
+
+
+def main() -> int:
+    try:
+        _dispatch(sys.argv[1:])
+    except LoadstoneError as error:
+        note(str(error))
+        return 1
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except KeyboardInterrupt:
+        # A second Ctrl-C, while Python shuts down, would print a traceback.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _dispatch(words: Sequence[str]) -> None:
+    match words:
+        case [command, *rest] if command in _COMMANDS:
+            _COMMANDS[command](rest)
+        case [] | ["-h" | "--help", *_]:
+            write_out(_HELP)
+        case ["--version", *_]:
+            from importlib.metadata import version  # Slow to import, and only needed here.
+
+            write_out(f"loadstone {version('loadstone')}\n")
+        case [other, *_]:
+            raise SettingsError(
+                f"{printable(other)} is not a command. Start with one of: {', '.join(_COMMANDS)}. See loadstone --help."
+            )
