@@ -1,0 +1,53 @@
+"""The socket that the server listens on."""
+
+import errno
+import socket
+
+from loadstone.checkpoint import printable
+from loadstone.checks import whole
+from loadstone.errors import SettingsError
+
+_CHOOSE_A_HOST = "Give --host an address of this machine: 127.0.0.1 for local clients, or 0.0.0.0 for all."
+_FIXES = {
+    errno.EADDRINUSE: "Stop the program that has this port, or choose another with --port.",
+    errno.EACCES: "Choose a port of 1024 or above with --port.",
+}
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Take the address without listening, so that clients are refused until `serve`. Port 0 picks a free one."""
+    if fault := whole(0, 65535).fault("port", port):
+        raise SettingsError(fault)
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        # Of a name's addresses, every client tries the IPv4 one.
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        # asyncio sends small writes at once only on sockets that name TCP as their protocol.
+        sock = socket.socket(family, kind, protocol)
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot listen on the host {host!r:.80} ({error}). {_CHOOSE_A_HOST}") from None
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(address)
+    except OSError as error:
+        sock.close()
+        raise _refusal(host.strip("[]"), port, error) from None
+    return sock
+
+
+def listen(sock: socket.socket) -> None:
+    """This fails if another server, started at the same time, was ready first."""
+    try:
+        sock.listen()
+    except OSError as error:
+        host, port = sock.getsockname()[:2]
+        raise _refusal(host, port, error) from None
+
+
+def authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _refusal(host: str, port: int, error: OSError) -> SettingsError:
+    fix = _FIXES.get(error.errno or 0, _CHOOSE_A_HOST)
+    return SettingsError(f"Cannot listen on {printable(authority(host, port))}: {error.strerror}. {fix}")

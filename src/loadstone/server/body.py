@@ -1,0 +1,102 @@
+"""Reads a request's body as a JSON object, and checks it against a protocol's fields."""
+
+import json
+import logging
+from http import HTTPStatus
+from typing import Any, NoReturn, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from starlette.requests import ClientDisconnect
+
+from loadstone.checkpoint import printable
+from loadstone.errors import RequestError
+from loadstone.server.failures import Failure
+from loadstone.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from loadstone.server.wire import Json
+
+logger = logging.getLogger(__name__)
+
+_TOO_DEEP = f"The body is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it."
+
+
+class Fields(BaseModel):
+    """An object in a request. A null means that the field is not set; unknown fields are logged and ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_and_set(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        present = {name: value for name, value in given.items() if value is not None}
+        if unknown := present.keys() - cls.model_fields.keys():
+            logger.warning("Ignoring fields of a request: %s.", printable(", ".join(sorted(unknown))))
+        return {name: value for name, value in present.items() if name not in unknown}
+
+
+FieldsT = TypeVar("FieldsT", bound=Fields)
+
+
+async def read_body(http: Request) -> bytes:
+    _require_json_from_browsers(http)
+    body = bytearray()
+    try:
+        async for chunk in http.stream():
+            body += chunk
+            if len(body) > MAX_BODY_BYTES:
+                message = f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
+                raise Failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+    except ClientDisconnect:
+        raise RequestError("The connection closed before the body was complete.") from None
+    return bytes(body)
+
+
+def json_object(body: bytes) -> Json:
+    try:
+        value = json.loads(body, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise RequestError(_TOO_DEEP) from None
+    except ValueError as error:
+        raise RequestError(f"The body is not valid JSON ({error}). Send one JSON object, in UTF-8.") from None
+    if not isinstance(value, dict):
+        raise RequestError("The body is not a JSON object. Send the request's fields inside { and }.")
+    _require_shallow(value)
+    return value
+
+
+def checked(fields: type[FieldsT], given: Json) -> FieldsT:
+    try:
+        return fields.model_validate(given)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        name = printable(".".join(map(str, fault["loc"])))
+        if fault["type"] == "missing":
+            raise RequestError(f"{name} is missing. Add it to the request's body.", name) from None
+        wanted = "should be an object" if fault["type"] == "model_type" else fault["msg"].removeprefix("Input ")
+        raise RequestError(f"{name} {wanted}, but is {fault['input']!r:.80}.", name) from None
+
+
+def _require_json_from_browsers(http: Request) -> None:
+    """Any web page can post a form or plain text to any server, but JSON only to one that consents.
+
+    Browsers name an Origin in every POST. Other clients do not, so `curl -d` needs no header.
+    """
+    media_type = http.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if "origin" in http.headers and media_type != "application/json":
+        message = "A request from a web page must have the header Content-Type: application/json. Add it."
+        raise Failure(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, message)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _require_shallow(body: Json) -> None:
+    level: list[Any] = [body]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise RequestError(_TOO_DEEP)

@@ -1,0 +1,6 @@
+"""What one request, and all together, may ask of the server. docs/serving.md states these."""
+
+MAX_BODY_BYTES = 8 << 20
+MAX_JSON_DEPTH = 64
+MAX_SEQUENCES_PER_REQUEST = 256
+MAX_OPEN_SEQUENCES = 2048

@@ -1,0 +1,140 @@
+"""Completions of plain prompts."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from loadstone.engine.engine import Engine
+from loadstone.engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from loadstone.errors import RequestError
+from loadstone.sampling.params import SamplingParams
+from loadstone.server.body import checked
+from loadstone.server.exchange import Exchange, respond
+from loadstone.server.failures import Failure
+from loadstone.server.limits import MAX_SEQUENCES_PER_REQUEST
+from loadstone.server.openai.envelope import Envelope
+from loadstone.server.openai.fields import GenerationFields
+from loadstone.server.openai.logprobs import completion_logprobs, prompt_logprobs
+from loadstone.server.openai.unsupported import without_unsupported
+from loadstone.server.prompts import plain_prompt
+from loadstone.server.service import Service
+from loadstone.server.wire import Json
+
+router = APIRouter()
+
+
+@router.post("/v1/completions")
+async def completions(http: Request) -> Response:
+    return await respond(http, CompletionExchange)
+
+
+class CompletionFields(GenerationFields):
+    prompt: Any
+    max_tokens: int = 16
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.token_limit == 0
+
+
+class CompletionExchange(Exchange):
+    def __init__(self, service: Service, body: Json) -> None:
+        engine, fields = service.engine, checked(CompletionFields, without_unsupported(body))
+        service.require_model(fields.model)
+        params, kept = _params(engine, fields), fields.prompt_tokens_kept(engine)
+        prompts = [
+            plain_prompt(engine, given, add_special_tokens=fields.add_special_tokens, keep_last=kept)
+            for given in _prompts(fields)
+        ]
+        # The default length is cut to fit, since only a length that the client named is a promise.
+        named = fields if "max_tokens" in fields.model_fields_set else fields.model_copy(update={"max_tokens": None})
+        self.requests, self.stream = [named.request(engine, prompt, params) for prompt in prompts], fields.stream
+        self._envelope = Envelope("cmpl", "text_completion", service.model_name, fields)
+        self._fields, self._tokenizer = fields, engine.tokenizer
+        self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
+        self._offsets: dict[int, int] = {}
+        """For each choice that has begun, the length of the tokens in its log-probabilities so far."""
+        self._held: defaultdict[str, list[CompletionOutput]] = defaultdict(list)
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        return self._envelope.whole([choice for output in outputs for choice in self._choices(output)])
+
+    def opening(self) -> str:
+        return ""
+
+    def news(self, output: RequestOutput) -> str:
+        # One of several choices can start before the prompt, which it must echo first, has been scored.
+        self._held[output.request_id] += output.outputs
+        if self._fields.echo and self._fields.logprobs is not None and output.prompt_logprobs is None:
+            return ""
+        choices = self._choices(replace(output, outputs=self._held.pop(output.request_id)))
+        return "".join(map(self._envelope.chunk, choices))
+
+    def closing(self, failure: Failure | None) -> str:
+        return self._envelope.closing(failure)
+
+    def _choices(self, output: RequestOutput) -> list[Json]:
+        if self._fields.only_echoes:
+            nothing = [CompletionOutput(index=answer.index, finish_reason="length") for answer in output.outputs]
+            output = replace(output, outputs=nothing)
+        self._envelope.count(output)
+        return [self._choice(output, answer) for answer in output.outputs]
+
+    def _choice(self, output: RequestOutput, answer: CompletionOutput) -> Json:
+        fields, index = self._fields, self._first_index[output.request_id] + answer.index
+        begins, offset = index not in self._offsets, self._offsets.setdefault(index, 0)
+        text, token_ids = answer.text, answer.token_ids
+        positions: Sequence[Logprobs | None] = answer.logprobs or ()
+        if begins and fields.echo:
+            text = (self._tokenizer.decode(output.prompt_token_ids) if output.prompt is None else output.prompt) + text
+            token_ids, positions = output.prompt_token_ids + token_ids, [*(output.prompt_logprobs or ()), *positions]
+        choice: Json = {
+            "index": index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": answer.finish_reason,
+            "stop_reason": answer.stop_reason,
+        }
+        if fields.logprobs is not None:
+            choice["logprobs"] = completion_logprobs(self._tokenizer, token_ids, positions, fields.logprobs, offset)
+            self._offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
+        if (top := fields.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(output.prompt_token_ids, output.prompt_logprobs or (), top)
+        if fields.return_token_ids:
+            choice |= {"token_ids": answer.token_ids, "prompt_token_ids": output.prompt_token_ids if begins else None}
+        return choice
+
+
+def _params(engine: Engine, fields: CompletionFields) -> SamplingParams:
+    # The engine always makes a token. When none is wanted, it is dropped from the reply.
+    max_tokens = 1 if fields.only_echoes else fields.token_limit
+    params = fields.sampling_params(engine, logprobs=fields.logprobs, max_tokens=max_tokens)
+    if fields.echo and fields.logprobs is not None:
+        counts = (fields.logprobs, fields.prompt_logprobs or 0)
+        params.prompt_logprobs = -1 if -1 in counts else max(counts)
+    return params
+
+
+def _prompts(fields: CompletionFields) -> list[Any]:
+    given = fields.prompt
+    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts: list[Any] = given if several else [given]
+    if len(prompts) * fields.n > MAX_SEQUENCES_PER_REQUEST:
+        raise RequestError(
+            f"{len(prompts)} prompts with n={fields.n} ask for {len(prompts) * fields.n} answers, but one request "
+            f"may ask for at most {MAX_SEQUENCES_PER_REQUEST}. Split it into several.",
+            "prompt",
+        )
+    for prompt in prompts:
+        if not isinstance(prompt, str | list):
+            raise RequestError(
+                f"prompt must be a string, a list of token ids, or a list of either, but holds {prompt!r:.80}.",
+                "prompt",
+            )
+    return prompts
