@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,12 @@ class Rule:
 
 
 def is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
 def is_number(value: Any) -> bool:
     # Within float32, in which logits are kept. NaN fails the comparison.
-    return isinstance(value, Real) and not isinstance(value, bool) and value < 1e38 and -value < 1e38
+    return (is_whole(value) or isinstance(value, float | np.floating)) and bool(abs(value) < 1e38)
 
 
 def whole(least: int, most: float = math.inf) -> Rule:

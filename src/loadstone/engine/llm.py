@@ -95,8 +95,8 @@ class LLM:
         match given:
             case str(text):
                 return maker.text_prompt(text)
-            case {"prompt_token_ids": token_ids, **rest} if not rest.keys() - {"prompt"}:
-                return maker.token_prompt(token_ids, rest.get("prompt"))
+            case {"prompt_token_ids": _, **rest} if not rest.keys() - {"prompt"}:
+                return maker.token_prompt(given["prompt_token_ids"], given.get("prompt"))
             case {"prompt": str(text), **rest} if not rest:
                 return maker.text_prompt(text)
         raise RequestError(

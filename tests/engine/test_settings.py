@@ -1,0 +1,63 @@
+import psutil
+import pytest
+
+from loadstone import LLM, LoadstoneError, SamplingParams
+from loadstone.engine.capacity import Capacity, Needs, plan_capacity
+from loadstone.engine.settings import EngineSettings
+from tests import tiny
+
+GB = 1 << 30
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"max_model_length": 5}, "Did you mean max_model_len"),
+        ({"max_model_len": 1025}, "1024 or less"),
+        ({"max_model_len": "2k"}, "whole number"),
+        ({"max_model_len": 512, "kv_cache_memory_bytes": 20_000}, "64 or less"),
+        ({"kv_cache_memory_bytes": 10}, "kv_cache_memory_bytes"),
+        ({"kv_cache_memory_bytes": 1 << 60}, "kv_cache_memory_bytes"),
+        ({"tensor_parallel_size": 2}, "one process"),
+        ({"quantization": "awq"}, "quantization"),
+        ({"quantization": "gguf"}, "not a GGUF"),
+        ({"threads": 0}, "threads"),
+        ({"override_generation_config": {"typical_p": 0.5}}, "typical_p"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_cannot_be_honoured_is_refused(tiny_folder, settings, words):
+    with pytest.raises(LoadstoneError, match=words):
+        LLM(tiny_folder, **settings)
+
+
+def test_vllms_settings_without_effect_are_reported(tiny_folder, caplog):
+    given = {"dtype": "half", "trust_remote_code": True, "enforce_eager": True, "gpu_memory_utilization": 0.5}
+    LLM(tiny_folder, **given)
+    assert sorted(message.split(" has no effect")[0] for message in caplog.messages) == sorted(given)
+
+
+def test_another_models_tokenizer(tiny_folder, tmp_path):
+    tiny.save_folder(tiny.network(), tmp_path).joinpath("tokenizer.json").unlink()
+    assert LLM(tmp_path, tokenizer=tiny_folder).get_tokenizer().encode("th") == [tiny.TOKENS.index("th")]
+
+
+@pytest.mark.parametrize(
+    ("context", "available", "expected"),
+    [
+        (1024, 100 * GB, Capacity(4096, 1024)),  # The usual 4 GiB.
+        (1 << 18, 100 * GB, Capacity(8192, 1 << 18)),  # One whole context.
+        (1 << 18, 7 * GB, Capacity(4096, 1 << 17)),  # What fits.
+    ],
+)
+def test_the_size_of_the_cache(context, available, expected, caplog):
+    needs = Needs(weights=GB, working=GB, page=1 << 20, context_length=context)
+    assert plan_capacity("m", needs, available, EngineSettings(model="m")) == expected
+    assert bool(caplog.messages) == (expected.max_model_len < context)
+
+
+def test_the_cache_takes_memory_only_as_it_is_used(tiny_folder):
+    before = psutil.Process().memory_info()
+    llm = LLM(tiny_folder, kv_cache_memory_bytes=GB)
+    llm.generate("a", SamplingParams(max_tokens=40))
+    assert psutil.Process().memory_info().rss - before.rss < GB / 10

@@ -1,0 +1,87 @@
+"""Settings that are broken, or that we do not implement, are refused by name."""
+
+import contextlib
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loadstone import LLM, CheckpointError
+from tests import tiny
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ({"model_type": "zebra"}, ["zebra", "llama, qwen2, qwen3"]),
+        ({"model_type": None}, ["no model_type"]),
+        ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
+        ({"is_causal": False}, ["is_causal"]),
+        ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["dynamic", "yarn"]),
+        ({"rope_scaling": {"type": "linear"}}, ["factor", "missing"]),
+        ({"rope_scaling": "yarn"}, ["rope_scaling", "object"]),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding window"]),
+        ({"layer_types": None, "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, ["window"]),
+        ({"quantization_config": {"quant_method": "gptq"}}, ["gptq", "GGUF"]),
+        ({"num_key_value_heads": 4}, ["6 attention heads", "4 key-value heads"]),
+        ({"num_hidden_layers": 10**9}, ["num_hidden_layers", "1024"]),
+        ({"head_dim": 15}, ["15", "even"]),
+        ({"hidden_size": "96", "rms_norm_eps": -1}, ["2 problems", "hidden_size", "rms_norm_eps"]),
+        ({"tie_word_embeddings": "false"}, ["tie_word_embeddings", "true or false"]),
+    ],
+    ids=str,
+)
+def test_in_a_folder(tiny_folder, overrides, words):
+    with pytest.raises(CheckpointError) as refusal:
+        LLM(tiny_folder, hf_overrides=overrides)
+    assert [word for word in words if word not in str(refusal.value)] == []
+
+
+@pytest.mark.parametrize(
+    ("metadata", "word"),
+    [
+        ({"attn_logit_softcapping": 30.0}, "llama.attn_logit_softcapping"),
+        ({"attention.causal": False}, "llama.attention.causal"),
+        ({"attention.value_length": 8}, "llama.attention.value_length"),
+        ({"rope.dimension_count": 8}, "llama.rope.dimension_count"),
+        ({"rope.scaling.type": "longrope"}, "longrope"),
+        ({"expert_count": 8}, "mixture of experts"),
+        ({"attention.head_count": [6, 6]}, "llama.attention.head_count"),
+        ({"attention.layer_norm_rms_epsilon": None}, "layer_norm_rms_epsilon is missing"),
+    ],
+    ids=str,
+)
+def test_in_a_gguf(tmp_path, metadata, word):
+    with pytest.raises(CheckpointError, match=word):
+        LLM(tiny.save_gguf(tiny.network(), tmp_path / "m.gguf", metadata=metadata))
+
+
+def test_the_suggested_override_lets_an_unknown_gguf_setting_through(tmp_path):
+    net = tiny.network()
+    path = tiny.save_gguf(net, tmp_path / "m.gguf", metadata={"attention.sliding_window": 4096})
+    assert tiny.worst_error(LLM(path, hf_overrides={"llama.attention.sliding_window": None}), net) < 0.01
+
+
+def test_an_override_that_nothing_reads_is_reported(tiny_folder, caplog):
+    LLM(tiny_folder, hf_overrides={"rope_thetta": 5})
+    assert "rope_thetta" in caplog.text
+
+
+SCALARS = st.none() | st.booleans() | st.integers(-2, 600) | st.integers() | st.floats() | st.text(max_size=4)
+VALUES = SCALARS | st.lists(SCALARS, max_size=2) | st.dictionaries(st.text(max_size=3), SCALARS, max_size=2)
+ROTARY_KEYS = ["factor", "rope_theta", "original_max_position_embeddings", "beta_fast", "mscale", "low_freq_factor"]
+ROTARY = st.fixed_dictionaries(
+    {"rope_type": st.sampled_from(["linear", "yarn", "llama3"])}, optional=dict.fromkeys(ROTARY_KEYS, VALUES)
+)
+
+
+@given(data=st.data())
+def test_no_config_gives_anything_but_a_model_or_a_refusal(tiny_folder, data):
+    keys = [*json.loads((tiny_folder / "config.json").read_text()), "head_dim", "rope_theta"]
+    changes = st.dictionaries(st.sampled_from(keys), VALUES, max_size=2) | st.fixed_dictionaries(
+        {"rope_scaling": ROTARY}
+    )
+    with contextlib.suppress(CheckpointError):
+        assert LLM(tiny_folder, hf_overrides=data.draw(changes)).get_tokenizer().eos_token_id == tiny.END

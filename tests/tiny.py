@@ -1,0 +1,153 @@
+"""Tiny random models made by transformers, saved as users' checkpoints are, and transformers' answers on them."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from loadstone import SamplingParams
+
+CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+TOKENS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th", *CONTROL]
+END = TOKENS.index("<|im_end|>")
+VOCAB_SIZE = 300  # More rows than tokens, and not a whole number of panels.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SIZES = {
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+
+
+def network(family="llama", **settings):
+    """A model in which every weight, bias and norm matters."""
+    torch.manual_seed(7)
+    ids = {"vocab_size": VOCAB_SIZE, "eos_token_id": END, "bos_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **SIZES | ids | settings)
+    net = transformers.AutoModelForCausalLM.from_config(config).float().eval().requires_grad_(False)
+    for name, weight in net.named_parameters():
+        if weight.ndim == 2:
+            weight.normal_(0, 1.3 / weight.shape[1] ** 0.5)
+        else:
+            weight.normal_(0.0 if name.endswith("bias") else 1.0, 0.3)
+    return net
+
+
+def save_folder(net, folder, **options):
+    net.save_pretrained(folder, **options)
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate(TOKENS)}, [("t", "h")]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(CONTROL)
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=TOKENS[END])
+    fast.chat_template = TEMPLATE
+    fast.save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    content = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in drop}))
+
+
+def edit_tensors(folder, changes):
+    """A value of None removes the tensor."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: value.clone() for name, value in tensors.items() if value is not None}, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def random_blocks(encoding, rows, columns, rng):
+    """Stored rows of any GGUF type, with values of about 1/sqrt(columns) that use every bit of the format."""
+    kind = gguf.GGMLQuantizationType[encoding]
+    if not encoding.endswith("_K"):
+        return gguf.quants.quantize(rng.normal(0, columns**-0.5, (rows, columns)).astype(np.float32), kind)
+    # `gguf` cannot write K-quants, so draw their bytes, and then set the 16-bit scale and minimum.
+    blocks = rng.integers(0, 256, (rows * columns // 256, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8)
+    at, ratios = {"Q2_K": (80, [1, 1.5]), "Q3_K": (108, [1]), "Q6_K": (208, [1]), "Q4_K": (0, [1, 7.5])}.get(
+        encoding, (0, [1, 15.5])
+    )
+    halves = blocks[:, at : at + 2 * len(ratios)].view(np.float16)
+    halves[:] = ratios
+    spread = gguf.quants.dequantize(blocks, kind).std() * columns**0.5
+    halves[:] = rng.uniform(0.7, 1.3, (len(blocks), 1)) * ratios / spread
+    return blocks.reshape(rows, -1)
+
+
+def save_gguf(net, path, encoding_of=lambda name: "F32", metadata=None, tensors=None):
+    """Write `net` as llama.cpp's converter would. Quantised matrices are redrawn, and `net` gets their values."""
+    config, family, rng = net.config, net.config.model_type, np.random.default_rng(3)
+    head_size = net.model.layers[0].self_attn.head_dim
+    writer = gguf.GGUFWriter(path, family)
+    settings = {
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "block_count": config.num_hidden_layers,
+        "feed_forward_length": config.intermediate_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": float(config.rope_parameters["rope_theta"]),
+    } | (metadata or {})
+    for key, value in settings.items():
+        if value is not None:
+            writer.add_key_value(f"{family}.{key}", value, gguf.GGUFValueType.get_type(value))
+    padding = [f"[PAD{i}]" for i in range(len(TOKENS), config.vocab_size)]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list(TOKENS + padding)
+    writer.add_token_types([3 if token in CONTROL else 1 for token in TOKENS] + [5] * len(padding))
+    writer.add_token_merges(["t h"])
+    writer.add_eos_token_id(END)
+    writer.add_chat_template(TEMPLATE)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
+    for name, weight in net.named_parameters():
+        stored_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        order = np.arange(len(weight))
+        if family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj"):
+            order = order.reshape(-1, 2, head_size // 2).transpose(0, 2, 1).flatten()
+        encoding = encoding_of(stored_name) if weight.ndim == 2 else "F32"
+        kind = gguf.GGMLQuantizationType[encoding]
+        stored = weight.numpy()[order] if encoding == "F32" else random_blocks(encoding, *weight.shape, rng)
+        weight[order] = torch.tensor(gguf.quants.dequantize(stored, kind))
+        writer.add_tensor(stored_name, stored, raw_dtype=kind)
+    for name, values in (tensors or {}).items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def prompt(length, seed=0):
+    return {"prompt_token_ids": np.random.default_rng([length, seed]).integers(0, 256, length).tolist()}
+
+
+def reference_logprobs(net, token_ids):
+    """Row i is the distribution of the token after token i."""
+    with torch.no_grad():
+        return net(torch.tensor([token_ids])).logits[0].float().log_softmax(-1).numpy()
+
+
+def worst_error(llm, net, length=70):
+    """The largest difference from transformers, over every log-probability of a prompt and of its continuation."""
+    params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=20, prompt_logprobs=20)
+    result = llm.generate(prompt(length), params)[0]
+    expected = reference_logprobs(net, result.prompt_token_ids + result.outputs[0].token_ids[:-1])
+    positions = zip(result.prompt_logprobs[1:] + result.outputs[0].logprobs, expected, strict=True)
+    return max(abs(entry.logprob - row[token]) for got, row in positions for token, entry in got.items())
