@@ -1,0 +1,1 @@
+"""Loadstone beside llama.cpp. docs/performance.md has the commands, the method and the figures."""
