@@ -23,6 +23,8 @@ from loadstone.server.prompts import plain_prompt
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
+_DEFAULT_MAX_TOKENS = 16
+
 router = APIRouter()
 
 
@@ -33,7 +35,6 @@ async def completions(http: Request) -> Response:
 
 class CompletionFields(GenerationFields):
     prompt: Any
-    max_tokens: int = 16
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -47,14 +48,13 @@ class CompletionExchange(Exchange):
     def __init__(self, service: Service, body: Json) -> None:
         engine, fields = service.engine, checked(CompletionFields, without_unsupported(body))
         service.require_model(fields.model)
-        params, kept = _params(engine, fields), fields.prompt_tokens_kept(engine)
+        params = _params(engine, fields)
+        kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
         prompts = [
             plain_prompt(engine, given, add_special_tokens=fields.add_special_tokens, keep_last=kept)
             for given in _prompts(fields)
         ]
-        # The default length is cut to fit, since only a length that the client named is a promise.
-        named = fields if "max_tokens" in fields.model_fields_set else fields.model_copy(update={"max_tokens": None})
-        self.requests, self.stream = [named.request(engine, prompt, params) for prompt in prompts], fields.stream
+        self.requests, self.stream = [fields.request(engine, prompt, params) for prompt in prompts], fields.stream
         self._envelope = Envelope("cmpl", "text_completion", service.model_name, fields)
         self._fields, self._tokenizer = fields, engine.tokenizer
         self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
@@ -112,8 +112,9 @@ class CompletionExchange(Exchange):
 
 
 def _params(engine: Engine, fields: CompletionFields) -> SamplingParams:
-    # The engine always makes a token. When none is wanted, it is dropped from the reply.
-    max_tokens = 1 if fields.only_echoes else fields.token_limit
+    max_tokens = _DEFAULT_MAX_TOKENS if fields.token_limit is None else fields.token_limit
+    if fields.only_echoes:
+        max_tokens = 1  # The engine always makes a token. It is dropped from the reply.
     params = fields.sampling_params(engine, logprobs=fields.logprobs, max_tokens=max_tokens)
     if fields.echo and fields.logprobs is not None:
         counts = (fields.logprobs, fields.prompt_logprobs or 0)

@@ -65,10 +65,10 @@ class GenerationFields(SamplingFields):
             given["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
         return SamplingParams(**{"max_tokens": None, **engine.sampling_defaults, **given, **decided})
 
-    def prompt_tokens_kept(self, engine: Engine) -> int | None:
+    def prompt_tokens_kept(self, engine: Engine, default_room: int = 1) -> int | None:
         kept = self.truncate_prompt_tokens
         if kept == -1:
-            return max(1, engine.max_model_len - (self.token_limit or 1))
+            return max(1, engine.max_model_len - (self.token_limit or max(default_room, self.min_tokens or 0)))
         if kept is not None and kept < 1:
             raise RequestError(
                 f"truncate_prompt_tokens must be at least 1, or -1 for what fits, but is {kept}.",
