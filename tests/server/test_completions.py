@@ -43,7 +43,7 @@ def test_echo_without_new_tokens_scores_the_prompt_as_transformers_does(served, 
 
 @pytest.mark.parametrize("options", [{}, {"echo": True}, {"echo": True, "max_tokens": 0}], ids=str)
 def test_a_stream_adds_up_to_the_whole_reply(served, options):
-    # Scoring this prompt takes several steps, in which the second choice can get ahead of the first.
+    # Scoring this prompt takes several steps, and must end before any choice echoes it.
     body = {"prompt": [STORY * 12, "Then"], "n": 2, "seed": 5, "logprobs": 2, "return_token_ids": True, **options}
     whole = served.whole(COMPLETIONS, **body)
     *chunks, last = served.chunks(COMPLETIONS, **body, stream_options={"include_usage": True})

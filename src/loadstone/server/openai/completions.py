@@ -1,6 +1,5 @@
 """Completions of plain prompts."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,7 +59,6 @@ class CompletionExchange(Exchange):
         self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, the length of the tokens in its log-probabilities so far."""
-        self._held: defaultdict[str, list[CompletionOutput]] = defaultdict(list)
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         return self._envelope.whole([choice for output in outputs for choice in self._choices(output)])
@@ -69,12 +67,7 @@ class CompletionExchange(Exchange):
         return ""
 
     def news(self, output: RequestOutput) -> str:
-        # One of several choices can start before the prompt, which it must echo first, has been scored.
-        self._held[output.request_id] += output.outputs
-        if self._fields.echo and self._fields.logprobs is not None and output.prompt_logprobs is None:
-            return ""
-        choices = self._choices(replace(output, outputs=self._held.pop(output.request_id)))
-        return "".join(map(self._envelope.chunk, choices))
+        return "".join(map(self._envelope.chunk, self._choices(output)))
 
     def closing(self, failure: Failure | None) -> str:
         return self._envelope.closing(failure)
