@@ -53,11 +53,12 @@ def hold_chat(engine: Engine, prompter: Prompter, params: SamplingParams) -> Non
 
 
 def _take_turn(engine: Engine, prompter: Prompter, params: SamplingParams, message: str) -> None:
-    answer = Answer(engine, prompter.prompt_for(message), params)
+    answer = None
     try:
+        answer = Answer(engine, prompter.prompt_for(message), params)
         answer.stream()
     except KeyboardInterrupt:
-        if not answer.text:
+        if answer is None or not answer.text:
             note("Stopped before the answer began, so that message is not part of the chat.")
             return
         note("Stopped.")

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,9 +61,9 @@ def main(words: Sequence[str]) -> None:
     system = clean_text(given["system"], "--system") if "system" in given else None
     argument = clean_text(given.get("prompt", ""), "PROMPT")
 
-    piped = not os.isatty(STDIN)
-    chatting = not (piped or "prompt" in given or given.get("stdin"))
-    reads_stdin = given.get("stdin", piped)
+    on_terminal = os.isatty(STDIN)
+    chatting = on_terminal and not ("prompt" in given or given.get("stdin"))
+    reads_stdin = sys.stdin is not None and given.get("stdin", not on_terminal)
     stdin_in_doubt = reads_stdin and "stdin" not in given and argument.strip() and not stdin_ready()
     text = _joined(read_stdin() if reads_stdin and not stdin_in_doubt else "", argument)
     if not (chatting or text.strip()):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.cli.text_input import read_text
+from loadstone.errors import RequestError
 
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _SCALED = re.compile(r"(\d{1,20}(?:\.\d{1,20})?)([kmgKMG]?)")
@@ -51,7 +52,9 @@ def chat_template(text: str) -> str:
         return text
     try:
         with Path(text).expanduser().open("rb") as file:
-            return read_text(file, "The chat template")
+            return read_text(file, "the file")
+    except RequestError as error:
+        raise ArgumentTypeError(str(error).removesuffix(".")) from None
     except OSError as error:
         raise _needs(f"Jinja text or a file that can be read ({error.strerror})", text) from None
 
