@@ -24,6 +24,10 @@ class GenerationError(LoadstoneError, RuntimeError):
     """A valid request that could not be finished."""
 
 
+class DeadEndError(RequestError, GenerationError):
+    """A request whose own settings turn out, part of the way through, to leave no token to choose."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """One fault of a checkpoint: what is wrong, and what to do about it. Both are whole sentences."""

@@ -53,7 +53,7 @@ def test_the_public_names():
 
 def test_importing_brings_no_server_or_framework():
     heavy = "{'fastapi', 'uvicorn', 'torch', 'transformers', 'huggingface_hub', 'gguf', 'jinja2'}"
-    code = f"import sys, loadstone; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys; from loadstone import *; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
@@ -194,6 +194,11 @@ def test_a_bad_request_is_refused_and_leaves_nothing_behind(llm, prompt, params,
         llm.generate(["fine", prompt], SamplingParams(**params))
     assert settle(llm).idle
     assert len(greedy(llm, ignore_eos=True).token_ids) == 16
+
+
+def test_a_huge_chat_is_refused_without_being_tokenised(llm):
+    with pytest.raises(LoadstoneError, match="has at least"):
+        llm.chat([{"role": "user", "content": "a" * 10**6}])
 
 
 def test_a_value_changed_after_construction_is_still_checked(llm):

@@ -1,15 +1,15 @@
 """Picks the command, and turns each way that it can end into a message and an exit status."""
 
+import importlib
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from loadstone.checkpoint import printable
-from loadstone.cli import run, serve
 from loadstone.cli.console import note, write_out
 from loadstone.errors import LoadstoneError, SettingsError
 
-_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {"run": run.main, "serve": serve.main}
+# Each is a module here, imported only when chosen: that takes long enough for a Ctrl-C to arrive.
+_COMMANDS = ("run", "serve")
 
 _HELP = """\
 usage: loadstone COMMAND MODEL [flags]
@@ -49,7 +49,7 @@ def main() -> int:
 def _dispatch(words: Sequence[str]) -> None:
     match words:
         case [command, *rest] if command in _COMMANDS:
-            _COMMANDS[command](rest)
+            importlib.import_module(f"loadstone.cli.{command}").main(rest)
         case [] | ["-h" | "--help", *_]:
             write_out(_HELP)
         case ["--version", *_]:
@@ -58,5 +58,5 @@ def _dispatch(words: Sequence[str]) -> None:
             write_out(f"loadstone {version('loadstone')}\n")
         case [other, *_]:
             raise SettingsError(
-                f"{printable(other)} is not a command. Start with one of: {', '.join(_COMMANDS)}. See loadstone --help."
+                f"{other!r:.60} is not a command. Start with one of: {', '.join(_COMMANDS)}. See loadstone --help."
             )

@@ -112,7 +112,7 @@ class Engine:
             return
         if isinstance(answer, Failed):
             self.cancel([sequence.request])
-            generation.listener(GenerationError(answer.reason))
+            generation.listener(answer.kind(answer.reason))
         elif position + 1 < sequence.prompt_length:
             generation.add_prompt_score(answer)
         else:

@@ -56,23 +56,31 @@ class RequestMaker:
         self._numbers = itertools.count()
         self._seeds = random.Random(None if settings.seed in (None, -1) else str(settings.seed))
 
-    def text_prompt(self, text: str, add_special_tokens: bool = True) -> Prompt:
-        # The first test is free, and spares short prompts the search for the longest token.
-        if len(text) > 8 * self._max_model_len:
-            self._require_room(len(text) // longest_token_chars(self._tokenizer), "at least ")
-        return self.token_prompt(self._tokenizer.encode(text, add_special_tokens=add_special_tokens), text)
+    def text_prompt(self, text: str, add_special_tokens: bool = True, keep_last: int | None = None) -> Prompt:
+        if keep_last is None:
+            self._require_room_for_text(text)
+        return self.token_prompt(self._tokenizer.encode(text, add_special_tokens), text, keep_last)
 
-    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
+    def chat_prompt(
+        self, messages: Sequence[Mapping[str, Any]], keep_last: int | None = None, **options: Any
+    ) -> Prompt:
         """`options` are those of `text.encode_chat`."""
-        trusted = self._settings.trust_control_tokens
-        text, token_ids = encode_chat(self._tokenizer, messages, trust_control_tokens=trusted, **options)
-        return self.token_prompt(token_ids, text)
+        text, token_ids = encode_chat(
+            self._tokenizer,
+            messages,
+            trust_control_tokens=self._settings.trust_control_tokens,
+            approve=self._require_room_for_text if keep_last is None else None,
+            **options,
+        )
+        return self.token_prompt(token_ids, text, keep_last)
 
-    def token_prompt(self, token_ids: Sequence[int], text: str | None = None) -> Prompt:
+    def token_prompt(self, token_ids: Sequence[int], text: str | None = None, keep_last: int | None = None) -> Prompt:
         if not isinstance(token_ids, list | tuple | np.ndarray) or getattr(token_ids, "ndim", 1) != 1:
             raise RequestError(f"The prompt's token ids must be a list, but are {token_ids!r:.80}.", "prompt")
         if not len(token_ids):
             raise RequestError("The prompt is empty. Give at least one token to continue from.", "prompt")
+        if keep_last is not None and len(token_ids) > keep_last:
+            token_ids, text = token_ids[-keep_last:], None
         self._require_room(len(token_ids))
         return Prompt(text, self._known_tokens(token_ids, "prompt"))
 
@@ -95,6 +103,11 @@ class RequestMaker:
         )
         room = self._max_model_len - len(prompt.token_ids)
         return Request(str(next(self._numbers)), prompt, sampler, min(params.max_tokens or room, room), end_ids)
+
+    def _require_room_for_text(self, text: str) -> None:
+        """Refuse a huge text without tokenising it."""
+        if len(text) > 8 * self._max_model_len:  # Spares short prompts the search for the longest token.
+            self._require_room(len(text) // longest_token_chars(self._tokenizer), "at least ")
 
     def _require_room(self, length: int, qualifier: str = "") -> None:
         if length >= self._max_model_len:

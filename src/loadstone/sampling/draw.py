@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from loadstone.errors import GenerationError
 from loadstone.sampling.params import SamplingParams
 
 TokenIds = NDArray[np.int64]
@@ -60,6 +61,7 @@ class Drawn:
 class Failed:
     """No token could be chosen. This ends one request, and no other."""
 
+    kind: type[GenerationError]
     reason: str
 
 

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from loadstone.errors import DeadEndError, GenerationError
 from loadstone.sampling.adjust import Logits, adjusted
 from loadstone.sampling.draw import Answer, Ask, Draw, Drawn, Failed, Rating, Score
 from loadstone.sampling.truncate import lightest_kept
@@ -12,11 +13,13 @@ from loadstone.sampling.truncate import lightest_kept
 GREEDY_BELOW = 1e-5
 
 _NOT_FINITE = Failed(
+    GenerationError,
     "The model's output holds NaN or infinity, so no token can be trusted. Its weights are probably damaged, "
-    "or its keys and values overflow 16 bits. Download or convert the model again."
+    "or its keys and values overflow 16 bits. Download or convert the model again.",
 )
 _ALL_BANNED = Failed(
-    "No token is left to choose: allowed_token_ids, bad_words and min_tokens together rule out all. Loosen one of them."
+    DeadEndError,
+    "No token is left to choose: allowed_token_ids, bad_words and min_tokens rule out all. Loosen one of them.",
 )
 
 

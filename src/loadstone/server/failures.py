@@ -9,9 +9,6 @@ from starlette.exceptions import HTTPException
 from loadstone.checkpoint import printable
 from loadstone.errors import GenerationError, LoadstoneError, RequestError
 
-# The one fault of a request that shows only while its answer is being generated.
-_ALL_TOKENS_BANNED = "No token is left to choose"
-
 
 class Failure(LoadstoneError):
     def __init__(
@@ -30,8 +27,6 @@ def failure_of(error: Exception, http: Request) -> Failure:
             return Failure(HTTPStatus.BAD_REQUEST, str(error), error.param)
         case GenerationError() if http.app.state.service.engine.failure:
             return Failure(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
-        case GenerationError() if str(error).startswith(_ALL_TOKENS_BANNED):
-            return Failure(HTTPStatus.BAD_REQUEST, str(error))
         case GenerationError():
             return Failure(HTTPStatus.INTERNAL_SERVER_ERROR, str(error))
         case HTTPException():

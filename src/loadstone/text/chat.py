@@ -1,6 +1,6 @@
 """Turns a chat request into the prompt that the engine runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from loadstone.errors import RequestError
@@ -19,8 +19,13 @@ def encode_chat(
     continue_final_message: bool = False,
     template_kwargs: Mapping[str, Any] | None = None,
     trust_control_tokens: bool = False,
+    add_special_tokens: bool = False,
+    approve: Callable[[str], None] | None = None,
 ) -> tuple[str, list[int]]:
-    """The prompt and its ids. Control-token text in user and tool messages stays text, unless it is trusted."""
+    """The prompt and its ids. Control-token text in user and tool messages stays text, unless it is trusted.
+
+    `approve` sees the prompt before it is tokenised, and may raise.
+    """
     if not isinstance(template_kwargs, Mapping | None):
         raise RequestError("chat_template_kwargs must be a dict of template variables.", "chat_template_kwargs")
     plain = plain_messages(messages)
@@ -34,6 +39,9 @@ def encode_chat(
         continue_final_message=continue_final_message,
         variables={**tokenizer._vocabulary.named_tokens, **(template_kwargs or {})},
     )
-    if shielded:
-        return tokenizer._shield.encode(prompt, template)
-    return prompt, tokenizer.encode(prompt, add_special_tokens=False)
+    if approve:
+        approve(prompt)
+    if not shielded:
+        return prompt, tokenizer.encode(prompt, add_special_tokens)
+    prompt, ids = tokenizer._shield.encode(prompt, template)
+    return prompt, tokenizer._vocabulary.with_special_ids(ids) if add_special_tokens else ids

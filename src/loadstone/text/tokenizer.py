@@ -38,7 +38,7 @@ class Tokenizer:
         """The ids of `text`. The text of a control token becomes that token."""
         vocabulary = self._vocabulary
         ids: list[int] = encoding_of(vocabulary.encoder, text).ids
-        return [*vocabulary.leading_ids, *ids, *vocabulary.trailing_ids] if add_special_tokens else ids
+        return vocabulary.with_special_ids(ids) if add_special_tokens else ids
 
     def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         """The text of `ids`. An id that has no token gives nothing, and bytes that are not UTF-8 give U+FFFD."""

@@ -29,6 +29,9 @@ class Vocabulary:
     """Such as bos_token. Chat templates see them as variables."""
     end_ids: frozenset[int]
 
+    def with_special_ids(self, ids: list[int]) -> list[int]:
+        return [*self.leading_ids, *ids, *self.trailing_ids]
+
     def named_id(self, name: str) -> int | None:
         return self.encoder.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 

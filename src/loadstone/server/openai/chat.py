@@ -14,7 +14,6 @@ from loadstone.server.openai.envelope import Envelope
 from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from loadstone.server.openai.unsupported import without_unsupported
-from loadstone.server.prompts import chat_prompt
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
@@ -48,8 +47,7 @@ class ChatExchange(Exchange):
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
         params = fields.sampling_params(engine, logprobs=fields.top_logprobs if fields.logprobs else None)
-        self._prompt = chat_prompt(
-            engine,
+        self._prompt = engine.requests.chat_prompt(
             fields.messages,
             add_special_tokens=fields.add_special_tokens,
             keep_last=fields.prompt_tokens_kept(engine),

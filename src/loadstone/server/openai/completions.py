@@ -18,7 +18,6 @@ from loadstone.server.openai.envelope import Envelope
 from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.logprobs import completion_logprobs, prompt_logprobs
 from loadstone.server.openai.unsupported import without_unsupported
-from loadstone.server.prompts import plain_prompt
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
@@ -50,7 +49,9 @@ class CompletionExchange(Exchange):
         params = _params(engine, fields)
         kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
         prompts = [
-            plain_prompt(engine, given, add_special_tokens=fields.add_special_tokens, keep_last=kept)
+            engine.requests.text_prompt(given, fields.add_special_tokens, keep_last=kept)
+            if isinstance(given, str)
+            else engine.requests.token_prompt(given, keep_last=kept)
             for given in _prompts(fields)
         ]
         self.requests, self.stream = [fields.request(engine, prompt, params) for prompt in prompts], fields.stream
