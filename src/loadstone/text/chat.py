@@ -42,6 +42,6 @@ def encode_chat(
     if approve:
         approve(prompt)
     if not shielded:
-        return prompt, tokenizer.encode(prompt, add_special_tokens)
+        return prompt, tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
     prompt, ids = tokenizer._shield.encode(prompt, template)
     return prompt, tokenizer._vocabulary.with_special_ids(ids) if add_special_tokens else ids
