@@ -102,7 +102,7 @@ INLINE void for_each_tile(int count, Body body) {
   }
 }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 3); }
 
 }  // namespace
 }  // namespace loadstone
