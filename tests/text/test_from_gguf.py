@@ -65,10 +65,24 @@ def test_byte_level_agrees_with_transformers(smollm_as_gguf, smollm_reference, t
         ("qwen2", ["It", "'S", "Ġ", *"12345", "!Ċ"]),
         ("llama-bpe", ["It", "'S", "Ġ", "123", "45", "!Ċ"]),
         ("gpt-4o", ["It'S", "Ġ", "123", "45", "!Ċ"]),
+        ("tekken", ["It", "'S", "Ġ", *"12345", "!Ċ"]),
     ],
 )
 def test_word_splits(name, words):
     assert [word for word, _ in WORD_SPLITS[name].pre_tokenizer().pre_tokenize_str("It'S 12345!\n")] == words
+
+
+@pytest.mark.parametrize("name", ["tekken", "gpt-4o"])
+def test_word_splits_that_go_by_letter_case(name):
+    text = "getHTTPCode ŽlutýKůň e\u0301a.\n/x"
+    spans = [span for _, span in WORD_SPLITS[name].pre_tokenizer().pre_tokenize_str(text)]
+    assert [text[start:end] for start, end in spans] == ["get", "HTTPCode", " Žlutý", "Kůň", " e\u0301a", ".\n/", "x"]
+
+
+@pytest.mark.parametrize(("name", "composed"), [("qwen2", True), ("qwen35", True), ("gpt-2", False)])
+def test_accents_are_composed_where_the_publisher_does_so(name, composed):
+    tokenizer = from_gguf(gguf_settings(pre=name))
+    assert (tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")) == composed
 
 
 def test_every_word_split_keeps_all_text():
@@ -100,6 +114,18 @@ def test_end_tokens_come_from_ids_and_from_texts():
     tokenizer = with_tokens({"<|eot_id|>": 1, "<stop>": 3, "</s>": 1, "<other>": 3}, eom_token_id=263)
     assert end_token_ids(tokenizer) == {0, 2, 262, 263}
     assert tokenizer.encode("<|eot_id|>") == [262]
+
+
+def test_harmony_goes_on_after_its_reasoning():
+    assert end_token_ids(with_tokens({"<|end|>": 3})) == {0, 2, 262}
+    assert end_token_ids(with_tokens({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3})) == {0, 2, 263, 264}
+
+
+def test_ordinary_text_that_is_named_as_the_start_token_stays_text(tiny):
+    tokenizer = from_gguf(gguf_settings(bos_token_id=BYTE_TOKENS.index("h")))
+    assert tokenizer.encode("he hit") == tiny.encode("he hit")
+    assert tokenizer.decode(tiny.encode("he hit"), skip_special_tokens=True) == "he hit"
+    assert with_tokens({"<start>": 1}, bos_token_id=262).encode("<start>") == [262]
 
 
 @pytest.mark.parametrize(

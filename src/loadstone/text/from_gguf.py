@@ -27,12 +27,13 @@ class _Kind(IntEnum):
 
 
 _PADDING = re.compile(r"\[PAD\d+\]")
+_MARKER = re.compile(r"<.+>|\[.+\]")
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 _END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "</s>"),
-    "<｜end▁of▁sentence｜>",
+    *("<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"),
 )
 
 
@@ -50,9 +51,10 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
 
     roles = _role_ids(settings, tokens, {} if split else _SENTENCEPIECE_IDS)
     end_ids = {roles[role] for role in ("eos", "eot", "eom") if role in roles} | _ids_of_end_texts(ids, kinds)
-    # Converters often leave these marked as ordinary text.
+    # Converters often leave these marked as ordinary text. They also copy ids from config.json, where a default such
+    # as 1 can name a quotation mark, which must stay text.
     for token_id in (*end_ids, roles.get("bos")):
-        if token_id is not None:
+        if token_id is not None and _MARKER.search(tokens[token_id]):
             kinds[token_id], ids[tokens[token_id]] = _Kind.CONTROL, token_id
 
     adds_space = not split and _optional(settings, "add_space_prefix", True)
@@ -60,7 +62,7 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
         merges: Merges = _required(settings, "merges", list)
         encoder = tokenizers.Tokenizer(bpe_model(ids, merges, ignore_merges=split.ignore_merges))
         encoder.pre_tokenizer = split.pre_tokenizer()
-        if _optional(settings, "normalizer.nfc", False):
+        if _optional(settings, "normalizer.nfc", split.composes):
             encoder.normalizer = normalizers.NFC()
     else:
         merges = _sentencepiece_merges(settings, tokens, kinds)
@@ -154,7 +156,10 @@ def _role_ids(settings: Mapping[str, Any], tokens: list[str], defaults: Mapping[
 
 def _ids_of_end_texts(ids: Mapping[str, int], kinds: Mapping[int, _Kind]) -> set[int]:
     # Qwen has an ordinary token "</s>", the HTML tag, which must not end an answer.
-    return {ids[text] for text in _END_TEXTS if text in ids and (text != "</s>" or ids[text] in kinds)}
+    texts = {text for text in _END_TEXTS if text in ids and (text != "</s>" or ids[text] in kinds)}
+    if {"<|return|>", "<|call|>"} <= texts:  # In OpenAI's harmony format, <|end|> only parts reasoning from the answer.
+        texts.discard("<|end|>")
+    return {ids[text] for text in texts}
 
 
 def _sentencepiece_merges(settings: Mapping[str, Any], tokens: list[str], kinds: Mapping[int, _Kind]) -> Merges:

@@ -13,6 +13,8 @@ class WordSplit:
     """Whether a word that is in the vocabulary is taken whole."""
     adds_bos: bool = False
     """Unless the file says otherwise."""
+    composes: bool = False
+    """Whether the publisher's tokenizer brings text to NFC first, which converters do not record."""
 
     def pre_tokenizer(self) -> pre_tokenizers.PreTokenizer:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self.patterns]
@@ -66,11 +68,12 @@ _NAMES = {
         (_LLAMA3,), ignore_merges=True, adds_bos=True
     ),
     "dbrx smaug-bpe": WordSplit((_LLAMA3,)),
-    "qwen2 deepseek-r1-qwen kormo megrez stablelm2 hunyuan": WordSplit((_QWEN2,)),
-    "qwen35": WordSplit((_QWEN35,)),
+    "qwen2 deepseek-r1-qwen": WordSplit((_QWEN2,), composes=True),
+    "kormo megrez stablelm2 hunyuan": WordSplit((_QWEN2,)),
+    "qwen35": WordSplit((_QWEN35,), composes=True),
     "seed-coder": WordSplit((_SEED_CODER,)),
     "tekken pixtral": WordSplit((_TEKKEN,), ignore_merges=True, adds_bos=True),
-    "gpt-4o llama4": WordSplit((_GPT4O,)),
+    "gpt-4o llama4 kanana2": WordSplit((_GPT4O,)),
     "bloom poro-chat gpt3-finnish": WordSplit((_BLOOM,)),
     "viking": WordSplit((_BLOOM, r"\p{N}")),
     "deepseek-coder": WordSplit((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _DEEPSEEK_CJK, r"\p{N}")),
