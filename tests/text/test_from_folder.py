@@ -16,7 +16,13 @@ ASK = [{"role": "user", "content": "Hi"}]
 
 def assert_agrees_with_transformers(folder):
     ours, theirs = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
-    assert (len(ours), ours.bos_token_id, ours.eos_token_id) == (len(theirs), theirs.bos_token_id, theirs.eos_token_id)
+    assert len(ours) == len(theirs)
+    for name in ("bos_token", "eos_token", "bos_token_id", "eos_token_id", "pad_token_id"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    ids = list(range(len(ours) + 1))
+    assert (tokens := ours.convert_ids_to_tokens(ids)) == theirs.convert_ids_to_tokens(ids)
+    tokens[-1] = "no such token"
+    assert ours.convert_tokens_to_ids(tokens) == theirs.convert_tokens_to_ids(tokens)
     for text in TEXTS:
         assert ours.encode(text, add_special_tokens=False) == theirs.encode(text, add_special_tokens=False), text
         assert (ids := ours.encode(text)) == theirs.encode(text), text

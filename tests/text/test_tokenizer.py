@@ -6,7 +6,7 @@ from hypothesis import given
 
 from loadstone.errors import RequestError
 from loadstone.text import longest_token_chars, token_bytes
-from tests.text.samples import quick, texts_of
+from tests.text.samples import from_gguf, gguf_settings, quick, texts_of
 
 
 @quick
@@ -20,6 +20,25 @@ def test_token_bytes_add_up_to_the_running_text(smollm, pieces, text):
 def test_no_token_is_longer_than_the_bound(smollm):
     longest = max(len(smollm.decode(token_id)) for token_id in range(len(smollm)))
     assert longest <= longest_token_chars(smollm) <= 4 * longest
+
+
+def test_tokens_and_ids_convert_as_in_transformers(smollm, smollm_reference):
+    ids = smollm.encode("<|im_start|>Hi there 🦙<|im_end|>")
+    for token_id in ids:
+        assert (token := smollm.convert_ids_to_tokens(token_id)) == smollm_reference.convert_ids_to_tokens(token_id)
+        assert smollm.convert_tokens_to_ids(token) == token_id
+    for skip in (False, True):
+        assert smollm.convert_ids_to_tokens(np.array(ids), skip) == smollm_reference.convert_ids_to_tokens(ids, skip)
+        for rows in ([ids, [], ids[:2]], np.array([ids, ids[::-1]]), []):
+            assert smollm.batch_decode(rows, skip) == smollm_reference.batch_decode(rows, skip)
+    with pytest.raises(RequestError, match="use decode"):
+        smollm.batch_decode(ids)
+
+
+def test_a_gguf_names_its_tokens():
+    tokenizer = from_gguf(gguf_settings(padding_token_id=2))
+    assert (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token_id) == ("<|im_start|>", "<|endoftext|>", 2)
+    assert tokenizer.convert_tokens_to_ids(["<|im_end|>", "<|eot_id|>"]) == [2, None]
 
 
 def test_decodes_arrays_and_rows_past_the_tokenizer(smollm):

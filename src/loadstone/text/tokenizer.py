@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from loadstone.errors import RequestError
 from loadstone.text.control import ControlShield
 from loadstone.text.messages import Message, checked_messages
 from loadstone.text.template import chosen_template, render_chat
@@ -27,12 +28,38 @@ class Tokenizer:
         return self._templates.get("default")
 
     @property
+    def bos_token(self) -> str | None:
+        return self._vocabulary.named_tokens.get("bos_token")
+
+    @property
+    def eos_token(self) -> str | None:
+        return self._vocabulary.named_tokens.get("eos_token")
+
+    @property
     def bos_token_id(self) -> int | None:
         return self._vocabulary.named_id("bos_token")
 
     @property
     def eos_token_id(self) -> int | None:
         return self._vocabulary.named_id("eos_token")
+
+    @property
+    def pad_token_id(self) -> int | None:
+        return self._vocabulary.named_id("pad_token")
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> int | list[int | None] | None:
+        """A token that the vocabulary lacks gets the unknown token's id, or None where there is no such token."""
+        return self._id_of(tokens) if isinstance(tokens, str) else list(map(self._id_of, tokens))
+
+    def convert_ids_to_tokens(
+        self, ids: int | Iterable[int], skip_special_tokens: bool = False
+    ) -> str | list[str | None] | None:
+        """Tokens as the vocabulary spells them, such as "Ġthe". An id that has no token gives None."""
+        vocabulary = self._vocabulary
+        if not isinstance(ids, Iterable):
+            return vocabulary.token_of(int(ids))
+        kept = (each for each in map(int, ids) if not (skip_special_tokens and vocabulary.is_special(each)))
+        return list(map(vocabulary.token_of, kept))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids of `text`. The text of a control token becomes that token."""
@@ -45,6 +72,14 @@ class Tokenizer:
         ids = ids if isinstance(ids, Iterable) else [ids]
         data = b"".join(self._vocabulary.bytes_of(int(token_id), skip_special_tokens) for token_id in ids)
         return (data.removeprefix(b" ") if self._vocabulary.strips_first_space else data).decode(errors="replace")
+
+    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        """One text for each sequence of ids."""
+        rows = list(sequences)
+        # Versions of transformers disagree on whether a flat list is one text or one for each id.
+        if not all(isinstance(row, Iterable) and getattr(row, "ndim", 1) for row in rows):
+            raise RequestError("batch_decode takes a list of lists of ids. For a single list, use decode.")
+        return [self.decode(row, skip_special_tokens) for row in rows]
 
     def apply_chat_template(
         self,
@@ -67,6 +102,10 @@ class Tokenizer:
             variables={**self._vocabulary.named_tokens, **template_kwargs},
         )
         return self.encode(prompt, add_special_tokens=False) if tokenize else prompt
+
+    def _id_of(self, token: str) -> int | None:
+        token_id: int | None = self._vocabulary.encoder.token_to_id(token)
+        return self._vocabulary.named_id("unk_token") if token_id is None else token_id
 
 
 def end_token_ids(tokenizer: Tokenizer) -> frozenset[int]:

@@ -35,12 +35,19 @@ class Vocabulary:
     def named_id(self, name: str) -> int | None:
         return self.encoder.token_to_id(self.named_tokens[name]) if name in self.named_tokens else None
 
+    def token_of(self, token_id: int) -> str | None:
+        if token_id in self.added:
+            return str(self.added[token_id].content)
+        return self.encoder.id_to_token(token_id) if 0 <= token_id < self.size else None
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self.added and self.added[token_id].special
+
     def bytes_of(self, token_id: int, skip_special: bool = False) -> bytes:
-        token = self.encoder.id_to_token(token_id) if 0 <= token_id < self.size else None
-        added = self.added.get(token_id)
-        if token is None or (skip_special and added is not None and added.special):
+        token = self.token_of(token_id)
+        if token is None or (skip_special and self.is_special(token_id)):
             return b""
-        return self.spelling(token, False) if added is None else self.spelling(added.content, True)
+        return self.spelling(token, token_id in self.added)
 
 
 def encoding_of(encoder: tokenizers.Tokenizer, text: str, *, with_offsets: bool = False) -> tokenizers.Encoding:
