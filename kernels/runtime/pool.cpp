@@ -28,22 +28,25 @@ bool spin(const Ready& ready) {
 
 Pool::Pool(int threads) : threads_(threads) {
   try {
-    for (int thread = 1; thread < threads; thread++) workers_.emplace_back([this, thread] { serve(thread); });
+    for (int thread = 1; thread < threads; thread++) crew_->workers.emplace_back([this, thread] { serve(thread); });
   } catch (...) {
     stop();
     throw;
   }
 }
 
-Pool::~Pool() { stop(); }
+Pool::~Pool() {
+  if (crew_->process == getpid()) stop();
+  else static_cast<void>(crew_.release());
+}
 
 void Pool::stop() {
   {
-    const std::lock_guard lock(mutex_);
+    const std::lock_guard lock(crew_->mutex);
     stopping_ = true;
   }
-  wake_.notify_all();
-  for (std::thread& worker : workers_) worker.join();
+  crew_->wake.notify_all();
+  for (std::thread& worker : crew_->workers) worker.join();
 }
 
 void Pool::share(Job job, const void* context, int count, int grain) {
@@ -52,8 +55,8 @@ void Pool::share(Job job, const void* context, int count, int grain) {
   unfinished_.store(count, std::memory_order_relaxed);
   unclaimed_ = count;
   if (sleepers_ > 0) {
-    const std::lock_guard lock(mutex_);
-    wake_.notify_all();
+    const std::lock_guard lock(crew_->mutex);
+    crew_->wake.notify_all();
   }
   work_while_any(0);
   while (!spin([this] { return unfinished_.load(std::memory_order_acquire) == 0; })) {
@@ -78,9 +81,9 @@ void Pool::serve(int thread) {
     const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin(wanted)) {
       if (std::chrono::steady_clock::now() < bedtime) continue;
-      std::unique_lock lock(mutex_);
+      std::unique_lock lock(crew_->mutex);
       sleepers_++;
-      if (!wanted()) wake_.wait(lock);
+      if (!wanted()) crew_->wake.wait(lock);
       sleepers_--;
       break;
     }

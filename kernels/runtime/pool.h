@@ -1,8 +1,11 @@
 // Persistent threads that spin briefly and then sleep.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -48,9 +51,15 @@ class Pool {
   alignas(64) const int threads_;
   std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  std::mutex mutex_;
-  std::condition_variable wake_;
-  std::vector<std::thread> workers_;
+
+  // A forked child has none of the workers, so it must neither wait for them nor destroy what they wait on.
+  struct Crew {
+    const pid_t process = getpid();
+    std::mutex mutex;
+    std::condition_variable wake;
+    std::vector<std::thread> workers;
+  };
+  std::unique_ptr<Crew> crew_ = std::make_unique<Crew>();
 };
 
 }  // namespace loadstone

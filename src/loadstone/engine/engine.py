@@ -2,8 +2,11 @@
 
 import atexit
 import logging
+import os
 import threading
-from collections.abc import Iterable, Mapping
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from loadstone.engine.executor import Executor
@@ -26,23 +29,28 @@ class Engine:
         self,
         *,
         executor: Executor,
-        scheduler: Scheduler,
+        new_scheduler: Callable[[], Scheduler],
         tokenizer: Tokenizer,
         requests: RequestMaker,
         sampling_defaults: Mapping[str, Any],
         max_model_len: int,
     ) -> None:
-        self.scheduler, self.tokenizer, self.requests = scheduler, tokenizer, requests
+        self.tokenizer, self.requests = tokenizer, requests
         self.sampling_defaults, self.max_model_len = sampling_defaults, max_model_len
         self.failure: GenerationError | None = None
         """Set for good when the engine has died or was closed."""
-        self._executor = executor
+        self._executor, self._new_scheduler = executor, new_scheduler
+        self._start_afresh()
+        _engines.add(self)
+
+    def _start_afresh(self) -> None:
+        self.scheduler = self._new_scheduler()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._open: dict[Request, Generation] = {}
         self._arrived: list[Generation] = []
-        self._dropped: list[Generation] = []
-        self._in_step: set[Request] = set()
+        self._dropped: deque[Generation] = deque()
+        self._in_step: frozenset[Request] = frozenset()
 
     def submit(self, requests: Iterable[Request], listener: Listener, stream: bool) -> None:
         """Queue these together. With `stream`, the listener hears of each token; without, of each whole result."""
@@ -50,26 +58,34 @@ class Engine:
         with self._lock:
             if self.failure:
                 raise GenerationError(str(self.failure))
+            self._thread = self._thread or self._start_thread()
             self._open |= {generation.request: generation for generation in generations}
             self._arrived += generations
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="loadstone-engine", daemon=True)
-                self._thread.start()
-                # A thread that comes back from native code while Python shuts down would abort the process.
-                atexit.register(self.close)
 
     def cancel(self, requests: Iterable[Request]) -> None:
-        """Stop working on these, in the middle of a step if it serves no others. Finished ones are passed over."""
-        with self._lock:
-            self._dropped += [self._open.pop(request) for request in requests if request in self._open]
-            if self._in_step and self._in_step.isdisjoint(self._open):
-                self._executor.set_interrupted(True)
+        """Stop working on these, in the middle of a step if it serves no others. Finished ones are passed over.
+
+        This takes no lock: the garbage collector calls it for a dropped stream, even in a thread that holds one.
+        """
+        for request in requests:
+            if generation := self._open.get(request):
+                self._dropped.append(generation)  # First, so that what is no longer open is never scheduled again.
+                self._open.pop(request, None)
+        self._interrupt_if_unwanted()
 
     def close(self) -> None:
         """Fail all open requests, and wait for the thread to end."""
         self._fail_all(GenerationError("The engine was shut down."))
         if thread := self._thread:
             thread.join()
+
+    def _start_thread(self) -> threading.Thread:
+        thread = threading.Thread(target=self._serve, name="loadstone-engine", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise GenerationError(f"Cannot start the engine ({error}). Raise the limit on threads.") from error
+        return thread
 
     def _serve(self) -> None:
         try:
@@ -80,23 +96,33 @@ class Engine:
         except Exception as error:
             logger.exception("The engine has stopped.")
             self._fail_all(GenerationError(f"The engine has stopped after an internal error: {error!r}. Restart it."))
-            atexit.unregister(self.close)
 
     def _next_batch(self) -> Batch | None:
+        self._in_step = frozenset()
         with self._lock:
-            for sequence in _sequences(self._arrived):
-                self.scheduler.add(sequence)
-            for sequence in _sequences(self._dropped):
-                self.scheduler.remove(sequence)
-            self._arrived, self._dropped, self._in_step = [], [], set()
+            if self._thread is not threading.current_thread():  # Ctrl-C came while this one was being started.
+                return None
+            for generation in self._arrived:
+                for sequence in generation.sequences:
+                    self.scheduler.add(sequence)
+            self._arrived = []
+            while self._dropped:
+                for sequence in self._dropped.popleft().sequences:
+                    self.scheduler.remove(sequence)
             if self.scheduler.idle:
                 self._thread = None
-                atexit.unregister(self.close)
                 return None
-            batch = self.scheduler.schedule()
-            self._in_step = {sequence.request for sequence in batch.sequences}
-            self._executor.set_interrupted(False)
-            return batch
+        batch = self.scheduler.schedule()
+        self._executor.set_interrupted(False)
+        self._in_step = frozenset(sequence.request for sequence in batch.sequences)
+        self._interrupt_if_unwanted()
+        return batch
+
+    def _interrupt_if_unwanted(self) -> None:
+        """Coming too late, this interrupts the next step, which is then just run again."""
+        in_step = self._in_step
+        if in_step and not any(request in self._open for request in in_step):
+            self._executor.set_interrupted(True)
 
     def _deliver(self, batch: Batch, answers: list[Answer]) -> None:
         rows = iter(answers)
@@ -120,17 +146,37 @@ class Engine:
             if generation.add_token(sequence.choice, answer):
                 self.scheduler.remove(sequence)
             if generation.finished:
-                with self._lock:
-                    self._open.pop(sequence.request, None)
+                self._open.pop(sequence.request, None)
 
     def _fail_all(self, error: GenerationError) -> None:
         with self._lock:
             self.failure = self.failure or error
-            generations = list(self._open.values())
+            generations = list(self._open.copy().values())
         self.cancel(generation.request for generation in generations)
         for generation in generations:
             generation.listener(error)
 
+    def _forget_parent(self) -> None:
+        """A forked child has the weights, but not the thread, which may have been in the middle of anything."""
+        generations = self._open.values()
+        self._start_afresh()
+        for generation in generations:
+            generation.listener(GenerationError("This request belongs to the process that forked. Make a new one."))
 
-def _sequences(generations: list[Generation]) -> list[Sequence]:
-    return [sequence for generation in generations for sequence in generation.sequences]
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_engines() -> None:
+    """A thread that comes back from native code while Python shuts down would abort the process."""
+    for engine in list(_engines):
+        engine.close()
+
+
+def _forget_parents() -> None:
+    for engine in _engines:
+        engine._forget_parent()
+
+
+os.register_at_fork(after_in_child=_forget_parents)

@@ -22,7 +22,17 @@ class Machine:
                 f"LOADSTONE_KERNELS is {asked!r}, but this processor runs only: {', '.join(INSTRUCTION_SETS)}. "
                 "Name one of those, or unset it."
             )
+        self._start()
+
+    @property
+    def native(self) -> _kernels.Machine:
+        if self._process != os.getpid():  # Threads do not survive a fork.
+            self._start()
+        return self._native
+
+    def _start(self) -> None:
         try:
-            self.native = _kernels.Machine(INSTRUCTION_SETS.index(self.instruction_set), self.threads)
+            self._native = _kernels.Machine(INSTRUCTION_SETS.index(self.instruction_set), self.threads)
         except RuntimeError as error:
             raise SettingsError(f"Cannot start {self.threads} threads ({error}). Lower --threads.") from error
+        self._process = os.getpid()
