@@ -18,14 +18,20 @@ FAMILIES = {
     "llama with odd sizes": ("llama", {"hidden_size": 90, "intermediate_size": 101, "head_dim": 22}),
     "llama without grouping": ("llama", {"num_key_value_heads": 6, "rms_norm_eps": 0.01}),
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
+    "qwen2 with a window that hides nothing": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 1024, "max_window_layers": 0},
+    ),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3 with biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
 }
 SCALINGS = {
+    "dynamic": {"factor": 2.0},
     "linear": {"factor": 3.0},
     "llama3": {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64},
     "yarn": {"factor": 4.0, "original_max_position_embeddings": 256},
     "yarn tuned": {"factor": 4.0, "beta_fast": 8.0, "beta_slow": 2.0, "mscale": 2.0, "mscale_all_dim": 0.5},
+    "yarn with a gain": {"factor": 4.0, "attention_factor": 0.7 * (1 + 0.1 * float(np.log(4)))},
     "yarn untruncated": {"factor": 2.0, "truncate": False, "attention_factor": 0.8},
 }
 
@@ -76,7 +82,11 @@ def test_rotary_scaling_in_both_spellings(tmp_path, name):
     ("name", "metadata"),
     [
         ("linear", {"rope.scaling.type": "linear", "rope.scaling.factor": 3.0}),
-        ("linear", {"rope.scale_linear": 3.0}),
+        ("linear", {"rope.scale_linear": 3.0, "use_parallel_residual": True}),
+        (
+            "yarn with a gain",
+            {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.attn_factor": 0.7},
+        ),
         (
             "yarn",
             {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256},
@@ -86,6 +96,32 @@ def test_rotary_scaling_in_both_spellings(tmp_path, name):
 def test_rotary_scaling_in_gguf(tmp_path, name, metadata):
     net = scaled(name)
     assert tiny.worst_error(LLM(tiny.save_gguf(net, tmp_path / "m.gguf", metadata=metadata)), net) < EXACT
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 500.0}},
+        {"rope_scaling": {"type": "linear", "factor": 3.0}, "rope_theta": 500.0},
+    ],
+    ids=["newer", "older"],
+)
+@pytest.mark.parametrize(
+    ("overrides", "factor", "base"),
+    [
+        ({"rope_theta": 90}, 3.0, 90.0),
+        ({"rope_scaling": None}, 1.0, 500.0),
+        ({"rope_scaling": {"type": "linear", "factor": 2}}, 2.0, 500.0),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2}}, 2.0, 500.0),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 90}}, 1.0, 90.0),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2}, "rope_theta": 90}, 2.0, 90.0),
+    ],
+    ids=str,
+)
+def test_a_rotary_override_changes_what_it_names_in_either_spelling(tmp_path, saved, overrides, factor, base):
+    net = tiny.network(rope_parameters={"rope_type": "linear", "factor": factor, "rope_theta": base})
+    tiny.edit_json(tiny.save_folder(net, tmp_path) / "config.json", drop={"rope_parameters"} - saved.keys(), **saved)
+    assert tiny.worst_error(LLM(tmp_path, hf_overrides=overrides), net) < EXACT
 
 
 def test_llama3_scaling_stored_as_a_gguf_tensor(tmp_path):

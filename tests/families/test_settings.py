@@ -19,7 +19,7 @@ from tests import tiny
         ({"hidden_act": "gelu"}, ["hidden_act", "gelu"]),
         ({"is_causal": False}, ["is_causal"]),
         ({"partial_rotary_factor": 0.5}, ["partial_rotary_factor"]),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, ["dynamic", "yarn"]),
+        ({"rope_scaling": {"type": "su", "factor": 2}}, ["su", "yarn"]),
         ({"rope_scaling": {"type": "linear"}}, ["factor", "missing"]),
         ({"rope_scaling": "yarn"}, ["rope_scaling", "object"]),
         ({"layer_types": ["full_attention", "sliding_attention"]}, ["sliding window"]),
@@ -67,6 +67,20 @@ def test_the_suggested_override_lets_an_unknown_gguf_setting_through(tmp_path):
 def test_an_override_that_nothing_reads_is_reported(tiny_folder, caplog):
     LLM(tiny_folder, hf_overrides={"rope_thetta": 5})
     assert "rope_thetta" in caplog.text
+
+
+def test_a_rotary_setting_that_nothing_reads_is_reported(tiny_folder, caplog):
+    LLM(tiny_folder, hf_overrides={"rope_scaling": {"rope_type": "yarn", "factor": 4, "attn_factor": 0.87}})
+    assert len(caplog.messages) == 1 and "attn_factor" in caplog.text
+
+
+def test_linear_scaling_allows_a_longer_context_when_asked(tiny_folder):
+    linear = {"rope_scaling": {"type": "linear", "factor": 2}}
+    assert LLM(tiny_folder, hf_overrides=linear, max_model_len=2048).generate(tiny.prompt(1500))[0].finished
+    with pytest.raises(ValueError, match="1024 tokens"):
+        LLM(tiny_folder, hf_overrides=linear).generate(tiny.prompt(1500))
+    with pytest.raises(ValueError, match="2048 or less"):
+        LLM(tiny_folder, hf_overrides=linear, max_model_len=2049)
 
 
 SCALARS = st.none() | st.booleans() | st.integers(-2, 600) | st.integers() | st.floats() | st.text(max_size=4)

@@ -11,7 +11,7 @@ from loadstone.checkpoint.gguf import MAGIC, read_gguf
 from loadstone.checkpoint.json_file import read_json
 from loadstone.checkpoint.messages import listing, printable, refusal
 from loadstone.checkpoint.safetensors import read_safetensors
-from loadstone.checkpoint.settings import generation_in_config, generation_in_gguf, override_gguf
+from loadstone.checkpoint.settings import generation_in_config, generation_in_gguf, override_config, override_gguf
 from loadstone.checkpoint.tensor import StoredTensor
 from loadstone.checkpoint.weight_set import (
     CONFIG,
@@ -77,7 +77,7 @@ def read_config(folder: Path, model_name: str, overrides: Mapping[str, Any]) -> 
             f"There is no {CONFIG} beside the weights, so nothing says which model they belong to.",
             f"Copy {CONFIG} and the tokenizer's files from the original model into the folder with the weights.",
         )
-    return {**read_json(folder / CONFIG, model_name), **overrides}
+    return override_config(read_json(folder / CONFIG, model_name), overrides)
 
 
 def _open_gguf(path: Path, model_name: str, overrides: Mapping[str, Any], weights: bool) -> Checkpoint:

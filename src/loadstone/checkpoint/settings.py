@@ -16,6 +16,7 @@ GENERATION_KEYS = (
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
 )
 
+_ROTARY_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
 _GGUF_SAMPLING = "general.sampling."
 _GGUF_SAMPLING_RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
 
@@ -30,6 +31,29 @@ def generation_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
 def generation_in_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
     sampling = {key.removeprefix(_GGUF_SAMPLING): metadata[key] for key in metadata if key.startswith(_GGUF_SAMPLING)}
     return {_GGUF_SAMPLING_RENAMED.get(key, key): value for key, value in sampling.items()}
+
+
+def override_config(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply overrides. Rotary settings have two spellings, and an override in either must win over both."""
+    merged = {**config, **overrides}
+    if overrides.keys() & {"rope_parameters", "rope_scaling", *_ROTARY_BESIDE_SCALING}:
+        merged |= {"rope_parameters": None, **_older_rotary(config), **_older_rotary(overrides)}
+    return merged
+
+
+def _older_rotary(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those rotary settings that are given, with the base apart from the scaling. The last to be read wins."""
+    older: dict[str, Any] = {}
+    scaling_key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
+    for part in (settings.get("rope_parameters"), settings, settings.get(scaling_key)):
+        if isinstance(part, Mapping):
+            older |= {key: part[key] for key in _ROTARY_BESIDE_SCALING if part.get(key) is not None}
+    if "rope_scaling" in settings or "rope_parameters" in settings:
+        scaling = settings.get(scaling_key)
+        if isinstance(scaling, Mapping):
+            scaling = {key: value for key, value in scaling.items() if key not in _ROTARY_BESIDE_SCALING}
+        older["rope_scaling"] = scaling
+    return {key: None for key in _ROTARY_BESIDE_SCALING if key in settings} | older
 
 
 def override_gguf(metadata: Mapping[str, Any], overrides: Mapping[str, Any], model_name: str) -> dict[str, Any]:

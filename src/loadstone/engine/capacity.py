@@ -20,6 +20,7 @@ class Needs:
     working: int
     page: int
     context_length: int
+    context_limit: int
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,16 @@ def plan_capacity(model: str, needs: Needs, available: int, settings: EngineSett
             f"but {size(available)} is available."
         )
         fix = "Free some memory, or use a smaller model or a more strongly quantised GGUF of this one."
+        if needs.weights < available:
+            fix = f"Lower --max-num-batched-tokens and --max-num-seqs, which set the room to work in. {fix}"
         raise CheckpointError(model, [Problem(cause, fix)])
 
     chosen = None if settings.max_model_len == -1 else settings.max_model_len
     context = chosen or needs.context_length
-    if context > needs.context_length:
+    if context > needs.context_limit:
         raise SettingsError(
-            f"max_model_len is {context}, but the model was made for {needs.context_length} tokens, and gives "
-            f"nonsense beyond them. Set it to {needs.context_length} or less."
+            f"max_model_len is {context}, but the model was made for {needs.context_limit} tokens, and gives "
+            f"nonsense beyond them. Set it to {needs.context_limit} or less."
         )
     context_bytes = -(-context // PAGE_TOKENS) * needs.page
     budget = settings.kv_cache_memory_bytes

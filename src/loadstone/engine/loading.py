@@ -1,5 +1,6 @@
 """From settings to a running engine. Everything that can be refused is refused before the weights are read."""
 
+import errno
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -53,11 +54,15 @@ def load_engine(settings: EngineSettings, progress: Progress = no_progress) -> E
         working=native.working_bytes(spec, limits),
         page=native.page_bytes(spec),
         context_length=spec.context_length,
+        context_limit=spec.context_limit,
     )
     capacity = plan_capacity(model.name, needs, available_memory(), settings)
     try:
         loaded = native.NativeModel(spec, model.tensors, machine, capacity.pages, limits, progress)
     except (MemoryError, OSError) as error:
+        if isinstance(error, OSError) and error.errno != errno.ENOMEM:
+            cause, fix = f"Its weights could not be read ({error}).", "Check the file and its disk, and try again."
+            raise CheckpointError(model.name, [Problem(printable(cause), fix)]) from error
         cause = f"The system refused memory for {size(needs.weights)} of weights and the cache ({error})."
         fix = "Raise the process's limit (ulimit -v), set a small --kv-cache-memory-bytes, or use a smaller model."
         raise CheckpointError(model.name, [Problem(cause, fix)]) from error
@@ -66,11 +71,14 @@ def load_engine(settings: EngineSettings, progress: Progress = no_progress) -> E
         *(printable(model.name), size(needs.weights), capacity.max_model_len, machine.instruction_set, machine.threads),
     )
 
-    cache = Cache([PagePool(capacity.pages) for _ in spec.cache_groups], settings.enable_prefix_caching)
+    def new_scheduler() -> Scheduler:
+        cache = Cache([PagePool(capacity.pages) for _ in spec.cache_groups], settings.enable_prefix_caching)
+        return Scheduler(cache, limits, settings.max_num_seqs)
+
     end_ids = model.defaults.end_ids | end_token_ids(model.tokenizer)
     return Engine(
         executor=LocalExecutor(loaded),
-        scheduler=Scheduler(cache, limits, settings.max_num_seqs),
+        new_scheduler=new_scheduler,
         tokenizer=model.tokenizer,
         requests=RequestMaker(model.tokenizer, spec.vocab_size, capacity.max_model_len, end_ids, settings),
         sampling_defaults=model.defaults.sampling,

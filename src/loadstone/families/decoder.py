@@ -48,7 +48,7 @@ def llama_like(
     width, inner = config.size("hidden_size"), config.size("intermediate_size")
     depth, epsilon = config.size("num_hidden_layers", most=MAX_LAYERS), config.number("rms_norm_eps")
     heads, kv_heads, head_size = _heads(config, width)
-    table, context = rotary(config, head_size, config.size("max_position_embeddings"), adjacent_pairs)
+    table, context, limit = rotary(config, head_size, config.size("max_position_embeddings"), adjacent_pairs)
     _require_plain_decoder(config, head_size)
 
     def layer(index: int) -> Layer:
@@ -87,6 +87,7 @@ def llama_like(
         head=head,
         cache_groups=(CacheGroup(depth, kv_heads, head_size),),
         context_length=min(context, MAX_SIZE),
+        context_limit=min(limit, MAX_SIZE),
     )
 
 
@@ -116,6 +117,7 @@ def _require_plain_decoder(config: Config, head_size: int) -> None:
     config.require("attention.causal", True)
     config.require("attention.value_length", head_size)
     config.require("pooling_type", 0)
+    config.raw("use_parallel_residual")  # Older converters wrote it for Qwen2, and llama.cpp does not read it there.
     config.require("tensor_data_layout", "Meta AI original pth")
     experts, _ = config.raw("expert_count"), config.raw("expert_used_count")
     if experts:

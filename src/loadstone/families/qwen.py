@@ -40,13 +40,20 @@ def _without_windows(config: Config, spec: ModelSpec) -> ModelSpec:
     else:
         first = config.checked("max_window_layers", config.raw("max_window_layers"), 28, _is_int, "a whole number", 0)
         windowed = config.flag("use_sliding_window") and bool(config.raw("sliding_window")) and first < len(spec.layers)
-    if windowed:
+    if windowed and not _spans_context(config, kinds, spec):
         config.refuse(
             "Some layers use a sliding window (use_sliding_window, layer_types), which Loadstone does not implement.",
             "Within the window the answers are the same without it: set --max-model-len to the sliding_window, "
             'and pass --hf-overrides \'{"use_sliding_window": false, "layer_types": null}\'.',
         )
     return spec
+
+
+def _spans_context(config: Config, kinds: object, spec: ModelSpec) -> bool:
+    """Whether the window is so long that it hides nothing."""
+    window, known = config.raw("sliding_window"), ("full_attention", "sliding_attention")
+    plain = kinds is None or (isinstance(kinds, list) and all(kind in known for kind in kinds))
+    return plain and _is_int(window) and window >= spec.context_limit
 
 
 def _is_int(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Rotary tables, with their scaling in transformers' older and newer spelling and in GGUF's."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,18 @@ from numpy.typing import NDArray
 from loadstone.families.config import Config, shown
 from loadstone.model.spec import Rotary, Weight
 
+logger = logging.getLogger(__name__)
+
 Frequencies = NDArray[np.float64]
+
+_KEYS_OF_ALL = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
+_KEYS_OF_SCALING = {
+    "default": set[str](),
+    "dynamic": {"factor"},
+    "linear": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
+    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
+}
 
 
 @dataclass(frozen=True)
@@ -25,8 +37,8 @@ class _Scaling:
         return self.config.positive(f"{name} (of the rotary scaling)", self.values.get(name), fallback)
 
 
-def rotary(config: Config, head_size: int, context: int, adjacent: bool) -> tuple[Rotary, int]:
-    """The table, and the context length, which YaRN may stretch past the configured one."""
+def rotary(config: Config, head_size: int, context: int, adjacent: bool) -> tuple[Rotary, int, int]:
+    """The table, the context length (which YaRN may stretch), and the longest that a user may ask for."""
     values = _gguf_values(config, head_size) if config.is_gguf else _hf_values(config)
     scaling = _Scaling(config, {"original_max_position_embeddings": context, **values})
     theta = config.positive(config.key("rope_theta"), values["rope_theta"], 10000.0)
@@ -45,12 +57,14 @@ def rotary(config: Config, head_size: int, context: int, adjacent: bool) -> tupl
         )
     if kind == "yarn" and values.get("factor"):
         context = max(context, int(scaling.number("original_max_position_embeddings") * scaling.number("factor")))
+    # Some linearly scaled models give their length before scaling, and some after it, so only the user can know.
+    limit = max(context, int(context * scaling.number("factor"))) if kind == "linear" else context
 
     divisors = Weight("", "rope_freqs.weight", (head_size // 2,))
     stored = divisors if config.is_gguf and divisors.gguf_name in config.tensors else None
     if config.is_gguf:
         scale *= config.number("rope.scaling.attn_factor", 1.0)
-    return Rotary(tuple(frequencies.tolist()), scale, adjacent, stored), context
+    return Rotary(tuple(frequencies.tolist()), scale, adjacent, stored), context, limit
 
 
 def _hf_values(config: Config) -> dict[str, Any]:
@@ -59,6 +73,7 @@ def _hf_values(config: Config) -> dict[str, Any]:
     empty: dict[str, Any] = {}
     values = dict(config.checked(key, given, empty, _is_flat_object, "an object of plain values", empty))
     values.setdefault("rope_type", values.get("type"))
+    _report_unknown(values)
     # Scaling that is added in the older spelling must not lose a base that was saved in the newer one.
     values.setdefault("rope_theta", config.raw("rope_theta") or (newer["rope_theta"] if _has_base(newer) else None))
     if (original := config.raw("original_max_position_embeddings")) is not None:
@@ -66,6 +81,14 @@ def _hf_values(config: Config) -> dict[str, Any]:
     if (share := values.get("partial_rotary_factor", config.raw("partial_rotary_factor"))) not in (None, 1):
         config.unimplemented("partial_rotary_factor", share)
     return values
+
+
+def _report_unknown(values: Mapping[str, Any]) -> None:
+    """transformers ignores these too, but other engines obey some, such as attn_factor."""
+    kind = values["rope_type"] or "default"
+    if isinstance(kind, str) and kind in _KEYS_OF_SCALING:
+        for key in sorted(values.keys() - _KEYS_OF_ALL - _KEYS_OF_SCALING[kind], key=str):
+            logger.warning("The rotary setting %s has no effect: %s scaling does not use it.", shown(key), kind)
 
 
 def _is_flat_object(value: Any) -> bool:
@@ -91,6 +114,11 @@ def _gguf_values(config: Config, head_size: int) -> dict[str, Any]:
     if original := config.raw("rope.scaling.original_context_length"):
         values["original_max_position_embeddings"] = original
     return values
+
+
+def _dynamic(frequencies: Frequencies, scaling: _Scaling, theta: float) -> tuple[Frequencies, float]:
+    """It changes nothing within the configured context, and no longer one is allowed."""
+    return frequencies, 1.0
 
 
 def _linear(frequencies: Frequencies, scaling: _Scaling, theta: float) -> tuple[Frequencies, float]:
@@ -132,6 +160,7 @@ def _slowed(frequencies: Frequencies, factor: float, share: Frequencies) -> Freq
 
 
 _SCALINGS: dict[str, Callable[[Frequencies, _Scaling, float], tuple[Frequencies, float]]] = {
+    "dynamic": _dynamic,
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

@@ -101,6 +101,8 @@ class ModelSpec:
     head: Linear
     cache_groups: tuple[CacheGroup, ...]
     context_length: int
+    context_limit: int
+    """What a user may raise the context length to."""
 
     @property
     def vocab_size(self) -> int:
