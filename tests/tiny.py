@@ -138,6 +138,13 @@ def prompt(length, seed=0):
     return {"prompt_token_ids": np.random.default_rng([length, seed]).integers(0, 256, length).tolist()}
 
 
+def settle(llm):
+    """The scheduler, once the engine has nothing left to do."""
+    if thread := llm._engine._thread:
+        thread.join()
+    return llm._engine.scheduler
+
+
 def reference_logprobs(net, token_ids):
     """Row i is the distribution of the token after token i."""
     with torch.no_grad():

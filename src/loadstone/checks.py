@@ -21,6 +21,11 @@ class Rule:
         return None if self.holds(value) else f"{name} must be {self.expected}, but is {value!r:.80}."
 
 
+def plain(value: Any) -> Any:
+    """A numpy scalar as Python's own, whose arithmetic neither wraps round nor loses its sign."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
 def is_whole(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 

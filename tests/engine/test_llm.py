@@ -1,11 +1,8 @@
 """The Python interface, as a program written for vLLM uses it."""
 
-import gc
 import shutil
 import subprocess
 import sys
-import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -36,12 +33,6 @@ def greedy(llm, **params):
 
 def letters(llm, **params):
     return greedy(llm, allowed_token_ids=LETTERS, frequency_penalty=2, **params)
-
-
-def settle(llm):
-    if thread := llm._engine._thread:
-        thread.join()
-    return llm._engine.scheduler
 
 
 def test_the_public_names():
@@ -125,6 +116,12 @@ def test_the_end_token(llm):
     assert greedy(llm, min_tokens=3, **eager).token_ids.index(tiny.END) == 3
     ignored = greedy(llm, ignore_eos=True, max_tokens=2, skip_special_tokens=False, **eager)
     assert (ignored.text, ignored.finish_reason) == ("<|im_end|>" * 2, "length")
+    assert greedy(llm, ignore_eos=True, min_tokens=3, **eager).token_ids.index(tiny.END) == 3
+
+
+def test_a_bias_of_minus_infinity_bans(llm):
+    first = greedy(llm).token_ids[0]
+    assert first not in greedy(llm, logit_bias={first: -np.inf}).token_ids
 
 
 def test_bad_words(llm):
@@ -179,6 +176,7 @@ def test_control_tokens_in_a_message_stay_text_unless_trusted(llm, tiny_folder):
         ({"prompt_token_ids": [1] * 128}, {}, "128 tokens.*has 128"),
         ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
         ("a" * 10**7, {}, "128 tokens.*at least"),
+        ({"prompt_token_ids": [1], "prompt": 7}, {}, "must be a string"),
         ("", {}, "empty"),
         (7, {}, "must be a string"),
         ("a", {"logit_bias": {300: 1}}, "logit_bias.*300"),
@@ -192,7 +190,7 @@ def test_control_tokens_in_a_message_stay_text_unless_trusted(llm, tiny_folder):
 def test_a_bad_request_is_refused_and_leaves_nothing_behind(llm, prompt, params, words):
     with pytest.raises(LoadstoneError, match=words):
         llm.generate(["fine", prompt], SamplingParams(**params))
-    assert settle(llm).idle
+    assert tiny.settle(llm).idle
     assert len(greedy(llm, ignore_eos=True).token_ids) == 16
 
 
@@ -216,50 +214,3 @@ def test_damaged_weights_give_an_error_not_an_answer(folder, tiny_net):
     with pytest.raises(LoadstoneError, match="NaN"):
         model.generate({"prompt_token_ids": [1, 9, 2]})
     assert model.generate({"prompt_token_ids": [1, 2]}, SamplingParams(max_tokens=1))[0].finished
-
-
-def test_closing_a_stream_ends_its_work(tiny_folder, monkeypatch):
-    model, steps, closed = LLM(tiny_folder), [], threading.Event()
-    submit = model._engine._executor.submit
-
-    def held_back(*work):
-        steps.append(work)
-        assert len(steps) == 1 or closed.wait(60)
-        return submit(*work)
-
-    monkeypatch.setattr(model._engine._executor, "submit", held_back)
-    stream = model.stream("a", SamplingParams(max_tokens=1000, ignore_eos=True))
-    next(stream)
-    stream.close()
-    closed.set()
-    scheduler = settle(model)
-    assert len(steps) <= 2
-    assert scheduler.cache.pools[0].free == scheduler.cache.pools[0].capacity
-    assert len(greedy(model, ignore_eos=True).token_ids) == 16
-
-
-def test_an_internal_fault_reaches_every_caller(tiny_folder, monkeypatch):
-    model = LLM(tiny_folder)
-    monkeypatch.setattr(model._engine._executor, "submit", lambda *work: 1 / 0)
-    for _ in range(2):
-        with pytest.raises(LoadstoneError, match="ZeroDivisionError"):
-            model.generate("a")
-
-
-def test_a_dropped_model_is_freed(tiny_folder):
-    model = LLM(tiny_folder)
-    model.generate("a")
-    settle(model)
-    engine = weakref.ref(model._engine)
-    del model
-    gc.collect()
-    assert engine() is None
-
-
-def test_a_program_may_end_in_the_middle_of_a_stream(tiny_folder):
-    code = (
-        "import sys; from loadstone import *\n"
-        "stream = LLM(sys.argv[1]).stream('a', SamplingParams(n=64, max_tokens=1000, ignore_eos=True)); next(stream)"
-    )
-    ended = subprocess.run([sys.executable, "-c", code, tiny_folder], capture_output=True, timeout=120)
-    assert (ended.returncode, ended.stderr) == (0, b"")

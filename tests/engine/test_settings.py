@@ -1,8 +1,10 @@
+import numpy as np
 import psutil
 import pytest
 
 from loadstone import LLM, LoadstoneError, SamplingParams
 from loadstone.engine.capacity import Capacity, Needs, plan_capacity
+from loadstone.engine.defaults import model_defaults
 from loadstone.engine.settings import EngineSettings
 from tests import tiny
 
@@ -22,6 +24,9 @@ GB = 1 << 30
         ({"quantization": "awq"}, "quantization"),
         ({"quantization": "gguf"}, "not a GGUF"),
         ({"threads": 0}, "threads"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"load_format": "dummy"}, "load_format"),
+        ({"override_generation_config": {"do_sample": "no"}}, "do_sample"),
         ({"override_generation_config": {"typical_p": 0.5}}, "typical_p"),
     ],
     ids=str,
@@ -35,6 +40,23 @@ def test_vllms_settings_without_effect_are_reported(tiny_folder, caplog):
     given = {"dtype": "half", "trust_remote_code": True, "enforce_eager": True, "gpu_memory_utilization": 0.5}
     LLM(tiny_folder, **given)
     assert sorted(message.split(" has no effect")[0] for message in caplog.messages) == sorted(given)
+
+
+def test_vllms_defaults_none_and_numpy_values_are_taken_quietly(tiny_folder, caplog):
+    usual = {"swap_space": 4, "disable_log_stats": True, "kv_cache_dtype": "auto", "tokenizer_mode": "auto"}
+    odd = {"enforce_eager": None, "max_num_batched_tokens": np.int32(1 << 17), "max_num_seqs": np.uint8(200)}
+    params = SamplingParams(temperature=0, max_tokens=np.uint8(5), structured_outputs=None)
+    results = [LLM(tiny_folder, **given).generate("a", params.clone())[0].outputs for given in (usual, odd, {})]
+    assert results[0] == results[1] == results[2]
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("overrides", "temperature"), [({}, 0), ({"do_sample": True}, 0.6), ({"temperature": 0.3}, 0.3)]
+)
+def test_overriding_a_model_that_does_not_sample(overrides, temperature):
+    settings = EngineSettings(model="m", override_generation_config=overrides)
+    assert model_defaults({"do_sample": False, "temperature": 0.6}, settings).sampling == {"temperature": temperature}
 
 
 def test_another_models_tokenizer(tiny_folder, tmp_path):
@@ -51,7 +73,7 @@ def test_another_models_tokenizer(tiny_folder, tmp_path):
     ],
 )
 def test_the_size_of_the_cache(context, available, expected, caplog):
-    needs = Needs(weights=GB, working=GB, page=1 << 20, context_length=context)
+    needs = Needs(weights=GB, working=GB, page=1 << 20, context_length=context, context_limit=context)
     assert plan_capacity("m", needs, available, EngineSettings(model="m")) == expected
     assert bool(caplog.messages) == (expected.max_model_len < context)
 

@@ -11,7 +11,7 @@ from loadstone import SamplingParams
 from loadstone.sampling.adjust import adjusted
 from loadstone.sampling.draw import Draw, Failed, Sampler, Score
 from loadstone.sampling.sample import answer
-from loadstone.sampling.truncate import lightest_kept
+from loadstone.sampling.truncate import candidates
 
 
 def draw(history=(0,), prompt_length=1, **params):
@@ -39,9 +39,14 @@ def reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 )
 def test_the_same_tokens_are_kept(seed, spread, top_k, top_p, min_p):
     logits, limits = logits_of(seed, spread=spread), {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    weights = np.exp(logits - logits.max())
-    kept = weights >= lightest_kept(weights, SamplingParams(**limits))
-    assert (kept == (reference(logits, **limits) > 0)).all()
+    kept, _ = candidates(logits - logits.max(), SamplingParams(**limits))
+    assert list(range(200) if kept is None else kept) == list(np.flatnonzero(reference(logits, **limits)))
+
+
+@pytest.mark.parametrize("params", [{"temperature": 1e30, "top_k": 2}, {"top_k": np.uint32(2)}], ids=str)
+def test_top_k_holds_for_odd_values(params):
+    logits = np.float32([1, 3, 2, 3.1, 0])
+    assert {answer(logits, draw(seed=seed, **params)).token_id for seed in range(50)} == {1, 3}
 
 
 @pytest.mark.parametrize(
@@ -117,6 +122,7 @@ def test_logits_that_are_not_finite_fail(value):
         {"logit_bias": {1: 101}},
         {"allowed_token_ids": []},
         {"ignore_eos": "no"},
+        {"structured_outputs": {"regex": "a"}},
     ],
     ids=lambda params: f"{params!s:.40}",
 )

@@ -57,6 +57,12 @@ ENGINE_SECTIONS = {
         Flag("--gpu-memory-utilization", "X", _NO_EFFECT, number),
         Flag("--cpu-offload-gb", "X", _NO_EFFECT, number),
         Flag("--enforce-eager", None, _NO_EFFECT),
+        Flag("--swap-space", "X", _NO_EFFECT, number),
+        Flag("--disable-log-stats", None, "no statistics are logged"),
+        Flag("--enable-chunked-prefill", None, "long prompts are always read in chunks"),
+        Flag("--kv-cache-dtype", "auto", "the cache is float16"),
+        Flag("--load-format", "auto", "the format is known from the files"),
+        Flag("--tokenizer-mode", "auto", "the tokenizer is known from the files"),
     ],
 }
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.checkpoint import printable
-from loadstone.checks import is_whole
+from loadstone.checks import FLAG, is_whole
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import Problem, SettingsError
 from loadstone.sampling.params import RULES
@@ -62,9 +62,12 @@ def model_defaults(generation: Mapping[str, Any], settings: EngineSettings) -> M
     sampling: dict[str, Any] = {}
     for layer in (own, overrides):
         sampling |= {_NAMES[name]: value for name, value in layer.items() if name in _NAMES and value is not None}
-        if layer.get("do_sample") is False:
-            sampling["temperature"] = 0.0
+    do_sample = overrides.get("do_sample", None if "temperature" in overrides else own.get("do_sample"))
+    if do_sample is False:
+        sampling["temperature"] = 0.0
     faults = [fault for name, value in sampling.items() if (fault := RULES[name].fault(name, value))]
+    if fault := FLAG.or_none().fault("do_sample", do_sample):
+        faults.append(fault)
 
     ends = {**generation, **overrides}.get("eos_token_id")
     end_ids = ends if isinstance(ends, list) else [] if ends is None else [ends]

@@ -55,6 +55,7 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: None = None,
         chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -62,6 +63,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
+        if chat_template_content_format not in ("auto", "string"):
+            raise RequestError(
+                "chat_template_content_format must be auto or string: templates get each message as one string.",
+                "chat_template_content_format",
+            )
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
         options = (chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs)
@@ -95,7 +101,7 @@ class LLM:
         match given:
             case str(text):
                 return maker.text_prompt(text)
-            case {"prompt_token_ids": _, **rest} if not rest.keys() - {"prompt"}:
+            case {"prompt_token_ids": _, **rest} if not rest.keys() - {"prompt"} and _is_text(rest.get("prompt")):
                 return maker.token_prompt(given["prompt_token_ids"], given.get("prompt"))
             case {"prompt": str(text), **rest} if not rest:
                 return maker.text_prompt(text)
@@ -147,3 +153,7 @@ class LLM:
             else:
                 results = {out.request_id: out for out in outputs}
         return [results[request.id] for request in requests]
+
+
+def _is_text(value: object) -> bool:
+    return value is None or isinstance(value, str)

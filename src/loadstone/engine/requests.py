@@ -54,7 +54,8 @@ class RequestMaker:
         self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
         self._settings = settings
         self._numbers = itertools.count()
-        self._seeds = random.Random(None if settings.seed in (None, -1) else str(settings.seed))
+        # The system's randomness, or forked processes would all give the same answers.
+        self._seeds = random.SystemRandom() if settings.seed in (None, -1) else random.Random(str(settings.seed))
 
     def text_prompt(self, text: str, add_special_tokens: bool = True, keep_last: int | None = None) -> Prompt:
         if keep_last is None:
@@ -88,15 +89,14 @@ class RequestMaker:
         params = replace(params)  # A checked copy: the caller may have changed the original, and may again.
         for name in ("logprobs", "prompt_logprobs"):
             self._require_few_logprobs(name, getattr(params, name))
-        params.stop = tuple(params.stop or ())
         params.stop_token_ids = self._known_tokens(params.stop_token_ids or (), "stop_token_ids")
         end_ids = frozenset() if params.ignore_eos else self._end_ids
         allowed, bias = params.allowed_token_ids, params.logit_bias or {}
         biased = np.array(self._known_tokens(bias, "logit_bias"), np.int64)
         sampler = Sampler(
             params=params,
-            seed=self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else int(params.seed),
-            stop_ids=np.array([*end_ids, *params.stop_token_ids], np.int64),
+            seed=self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed,
+            stop_ids=np.array([*self._end_ids, *params.stop_token_ids], np.int64),
             allowed_ids=None if allowed is None else np.array(self._known_tokens(allowed, "allowed_token_ids")),
             bias=(biased, np.array(list(bias.values()), np.float32)) if bias else None,
             banned_sequences=self._spellings(params.bad_words or ()),
@@ -131,9 +131,8 @@ class RequestMaker:
     def _require_few_logprobs(self, name: str, asked: int | None) -> None:
         most = self._settings.max_logprobs
         if asked is not None and most != -1 and not 0 <= asked <= most:
-            raise RequestError(
-                f"{name} is {asked}, but at most {most} are given. Lower it, or raise max_logprobs.", name
-            )
+            fix = "Lower it, or raise max_logprobs." if asked > 0 else "To get all of them, set max_logprobs to -1."
+            raise RequestError(f"{name} is {asked}, but at most {most} are given. {fix}", name)
 
     def _spellings(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Each word's tokens at the start of a text, and after a space."""

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from loadstone.checks import FLAG, TEXT, Rule, is_whole, number, one_of, whole
+from loadstone.checks import FLAG, TEXT, Rule, is_whole, number, one_of, plain, whole
 from loadstone.errors import SettingsError
 
 logger = logging.getLogger(__name__)
@@ -49,8 +49,16 @@ class EngineSettings:
     gpu_memory_utilization: float = 0.9
     cpu_offload_gb: float = 0
     enforce_eager: bool = False
+    swap_space: float = 4
+    disable_log_stats: bool = True
+    enable_chunked_prefill: bool = True
+    kv_cache_dtype: str = "auto"
+    load_format: str = "auto"
+    tokenizer_mode: str = "auto"
 
     def __post_init__(self) -> None:
+        for name in _RULES:
+            object.__setattr__(self, name, plain(getattr(self, name)))
         if faults := [fault for name, rule in _RULES.items() if (fault := rule.fault(name, getattr(self, name)))]:
             raise SettingsError("\n".join(faults))
 
@@ -61,7 +69,7 @@ class EngineSettings:
             near = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
             fix = f"Did you mean {near[0]}?" if near else f"Leave it out. The settings are: {', '.join(known)}."
             raise SettingsError(f"There is no setting named {name}. {fix}")
-        return cls(**given)
+        return cls(**{name: value for name, value in given.items() if value is not None or name == "model"})
 
     def log_those_without_effect(self) -> None:
         for setting in fields(self):
@@ -77,6 +85,10 @@ _WITHOUT_EFFECT = {
     "gpu_memory_utilization": _ON_THE_CPU,
     "cpu_offload_gb": _ON_THE_CPU,
     "enforce_eager": _ON_THE_CPU,
+    "swap_space": "a sequence that loses its place in the cache is computed again",
+    "disable_log_stats": "no statistics are logged",
+    "enable_chunked_prefill": "long prompts are always read in chunks, with the same results",
+    "load_format": "the format is known from the files",
 }
 
 _LOCATION = Rule("a path or a hub id", lambda value: isinstance(value, str | os.PathLike))
@@ -118,4 +130,10 @@ _RULES = {
     "gpu_memory_utilization": number(0, 1),
     "cpu_offload_gb": number(0),
     "enforce_eager": FLAG,
+    "swap_space": number(0),
+    "disable_log_stats": FLAG,
+    "enable_chunked_prefill": FLAG,
+    "kv_cache_dtype": one_of("auto", "float16"),
+    "load_format": one_of("auto", "safetensors", "gguf"),
+    "tokenizer_mode": one_of("auto", "hf"),
 }

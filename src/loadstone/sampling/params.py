@@ -1,10 +1,12 @@
 """What a user asks of generation."""
 
+import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from loadstone.checks import FLAG, Rule, is_number, is_whole, list_of, number, whole
+from loadstone.checks import FLAG, Rule, is_number, is_whole, list_of, number, plain, whole
 from loadstone.errors import RequestError
 
 MAX_CHOICES = 128
@@ -40,13 +42,18 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    structured_outputs: None = None
+    guided_decoding: None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             self.stop = [self.stop]
         for name, rule in RULES.items():
+            setattr(self, name, plain(getattr(self, name)))
             if fault := rule.fault(name, getattr(self, name)):
                 raise RequestError(fault, name)
+        for name in ("stop", "stop_token_ids", "bad_words"):
+            setattr(self, name, list(getattr(self, name) or ()))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens.",
@@ -57,21 +64,29 @@ class SamplingParams:
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise RequestError("allowed_token_ids is empty. Name some tokens, or leave it out.", "allowed_token_ids")
 
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
 
 def _is_phrase(value: Any) -> bool:
     return isinstance(value, str) and 0 < len(value) <= MAX_STRING_CHARS
 
 
 def _is_bias(value: Any) -> bool:
+    return -100 <= value <= 100 if is_number(value) else isinstance(value, float) and value == -math.inf
+
+
+def _are_biases(value: Any) -> bool:
     return (
         isinstance(value, Mapping)
         and len(value) <= MAX_TOKEN_LIST
-        and all(is_whole(token) and is_number(bias) and -100 <= bias <= 100 for token, bias in value.items())
+        and all(is_whole(token) and _is_bias(bias) for token, bias in value.items())
     )
 
 
 _PHRASES = list_of(f"strings of 1 to {MAX_STRING_CHARS} characters", _is_phrase, MAX_STRINGS).or_none()
 _TOKENS = list_of("token ids", is_whole, MAX_TOKEN_LIST).or_none()
+_UNSTRUCTURED = Rule("None, since structured output is not implemented", lambda value: value is None)
 
 RULES = {
     "n": whole(1, MAX_CHOICES),
@@ -90,11 +105,13 @@ RULES = {
     "ignore_eos": FLAG,
     "logprobs": whole(-1).or_none(),
     "prompt_logprobs": whole(-1).or_none(),
-    "logit_bias": Rule("a mapping of token ids to numbers from -100 to 100", _is_bias).or_none(),
+    "logit_bias": Rule("a mapping of token ids to numbers from -100 to 100", _are_biases).or_none(),
     "allowed_token_ids": _TOKENS,
     "bad_words": _PHRASES,
     "detokenize": FLAG,
     "skip_special_tokens": FLAG,
     "spaces_between_special_tokens": FLAG,
     "include_stop_str_in_output": FLAG,
+    "structured_outputs": _UNSTRUCTURED,
+    "guided_decoding": _UNSTRUCTURED,
 }

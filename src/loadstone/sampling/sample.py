@@ -8,7 +8,7 @@ import numpy as np
 from loadstone.errors import DeadEndError, GenerationError
 from loadstone.sampling.adjust import Logits, adjusted
 from loadstone.sampling.draw import Answer, Ask, Draw, Drawn, Failed, Rating, Score
-from loadstone.sampling.truncate import lightest_kept
+from loadstone.sampling.truncate import candidates
 
 GREEDY_BELOW = 1e-5
 
@@ -19,7 +19,7 @@ _NOT_FINITE = Failed(
 )
 _ALL_BANNED = Failed(
     DeadEndError,
-    "No token is left to choose: allowed_token_ids, bad_words and min_tokens rule out all. Loosen one of them.",
+    "No token is left to choose: allowed_token_ids, bad_words, logit_bias and min_tokens rule out all. Loosen one.",
 )
 
 
@@ -40,11 +40,8 @@ def answer(logits: Logits, ask: Ask) -> Answer:
 
 
 def _sample(below_best: Logits, draw: Draw) -> int:
-    params = draw.sampler.params
-    weights = np.exp(np.divide(below_best, np.float32(params.temperature), out=below_best), out=below_best)
-    floor = lightest_kept(weights, params)
-    kept = np.flatnonzero(weights >= floor) if floor else None
-    bounds = np.cumsum(weights if kept is None else weights[kept], dtype=np.float64)
+    kept, weights = candidates(below_best, draw.sampler.params)
+    bounds = np.cumsum(weights, dtype=np.float64)
     index = int(np.searchsorted(bounds, _chance(draw) * bounds[-1], side="right"))
     return index if kept is None else int(kept[index])
 

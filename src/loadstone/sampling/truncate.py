@@ -9,14 +9,17 @@ Weights = NDArray[np.float32]
 """Probabilities up to a common factor; the largest is 1."""
 
 
-def lightest_kept(weights: Weights, params: SamplingParams) -> float:
-    """The weight below which tokens are dropped: by top-k, then top-p among what is left, then min-p."""
-    floor = 0.0
-    if 0 < params.top_k < len(weights):
-        floor = float(np.partition(weights, -params.top_k)[-params.top_k])
-    if params.top_p < 1:
-        floor = _top_p(weights[weights >= floor] if floor else weights, params.top_p)
-    return max(floor, params.min_p)
+def candidates(below_best: NDArray[np.float32], params: SamplingParams) -> tuple[NDArray[np.intp] | None, Weights]:
+    """The tokens that top-k, then top-p, then min-p keep (None for all), and their weights. Overwrites its input."""
+    kept = None
+    if 0 < params.top_k < len(below_best):  # On logits, since a huge temperature rounds their differences away.
+        kept = np.flatnonzero(below_best >= np.partition(below_best, -params.top_k)[-params.top_k])
+        below_best = below_best[kept]
+    weights = np.exp(np.divide(below_best, np.float32(params.temperature), out=below_best), out=below_best)
+    if floor := max(_top_p(weights, params.top_p) if params.top_p < 1 else 0, params.min_p):
+        heavy = np.flatnonzero(weights >= floor)
+        kept, weights = heavy if kept is None else kept[heavy], weights[heavy]
+    return kept, weights
 
 
 def _top_p(weights: Weights, share: float) -> float:
