@@ -79,7 +79,7 @@ def test_word_splits_that_go_by_letter_case(name):
     assert [text[start:end] for start, end in spans] == ["get", "HTTPCode", " Žlutý", "Kůň", " e\u0301a", ".\n/", "x"]
 
 
-@pytest.mark.parametrize(("name", "composed"), [("qwen2", True), ("qwen35", True), ("gpt-2", False)])
+@pytest.mark.parametrize(("name", "composed"), [("qwen2", True), ("qwen35", False), ("gpt-2", False)])
 def test_accents_are_composed_where_the_publisher_does_so(name, composed):
     tokenizer = from_gguf(gguf_settings(pre=name))
     assert (tokenizer.encode("e\u0301") == tokenizer.encode("\u00e9")) == composed

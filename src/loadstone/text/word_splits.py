@@ -70,7 +70,7 @@ _NAMES = {
     "dbrx smaug-bpe": WordSplit((_LLAMA3,)),
     "qwen2 deepseek-r1-qwen": WordSplit((_QWEN2,), composes=True),
     "kormo megrez stablelm2 hunyuan": WordSplit((_QWEN2,)),
-    "qwen35": WordSplit((_QWEN35,), composes=True),
+    "qwen35": WordSplit((_QWEN35,)),  # llama.cpp's test texts for this one expect accents to stay apart.
     "seed-coder": WordSplit((_SEED_CODER,)),
     "tekken pixtral": WordSplit((_TEKKEN,), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4 kanana2": WordSplit((_GPT4O,)),
