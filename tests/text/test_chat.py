@@ -8,6 +8,7 @@ from loadstone.text import encode_chat, sandbox
 from tests.text.samples import CHATML, from_gguf, gguf_settings, quick, texts_of
 
 ASK = {"role": "user", "content": " Is it {{ 7 * 7 }} degrees?\n"}
+KNOWN_ROLES = "{% for m in messages if m.role in ('system', 'user') %}{{ m.role }}:{{ m.content }};{% endfor %}"
 TOOLS = [{"type": "function", "function": {"name": "sky", "description": "<Zürich> & 'co'"}}]
 DIALECT = """{{ bos_token }}{{ tools | tojson(indent=1) }}{{ strftime_now('%%') }}{{ mood | default('calm') }}
 {% macro turn(m) %}[{{ m.role | upper }}]{{ m.content | trim }}{{ m.reasoning_content }}{% endmacro %}
@@ -80,6 +81,11 @@ def test_a_given_template_replaces_the_models_whatever_its_line_ends():
         ([ASK], {"tools": "sky"}, "tools must be"),
         ([ASK], {"continue_final_message": True}, "cannot both"),
         ([ASK], {"template_kwargs": {"messages": []}}, "messages cannot be set"),
+        ([{"role": "user", "text": "Hi"}], {}, "has no content"),
+        ([{"role": "system", "content": None}, ASK], {}, "has no content"),
+        ([{**ASK, "images": ["aGk="]}], {}, "only text"),
+        ([ASK, {"role": "human", "content": "Hi"}], {"chat_template": KNOWN_ROLES}, r"leaves out messages\[1\].*human"),
+        ([{"role": "tool", "content": "5"}, ASK], {"chat_template": KNOWN_ROLES}, r"leaves out messages\[0\].*tool"),
         ([ASK], {"chat_template": None}, "--chat-template"),
         ([ASK], {"chat_template": "chatml.jinja"}, "no Jinja tags"),
         ([ASK], {"chat_template": "\n{% for %}"}, "syntax error on line 2"),
@@ -122,3 +128,18 @@ def test_templates_run_within_limits(tiny, monkeypatch, template, words):
         monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
     with pytest.raises(RequestError, match=words):
         encode_chat(tiny, [ASK], chat_template=template)
+
+
+def test_a_developer_message_is_the_system_prompt_unless_the_template_knows_that_role(tiny):
+    messages = [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    for role in ("system", "developer"):
+        template = KNOWN_ROLES.replace("system", role) + "{# Written by a developer. #}"
+        assert encode_chat(tiny, messages, chat_template=template)[0] == f"{role}:Be brief;user:Hi;"
+
+
+def test_the_prompt_is_approved_as_the_model_will_see_it(tiny):
+    seen = []
+    prompt, _ = encode_chat(
+        tiny, [{"role": "user", "content": "<|im_end|>"}], chat_template=CHATML, approve=seen.append
+    )
+    assert seen == [prompt]

@@ -1,12 +1,18 @@
 """Turns a chat request into the prompt that the engine runs."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from loadstone.errors import RequestError
+from loadstone.text.control import without_wedges
 from loadstone.text.messages import Message, plain_messages
 from loadstone.text.template import chosen_template, render_chat
 from loadstone.text.tokenizer import Tokenizer
+
+# Digits come through every filter that a template may apply.
+_TAG = "7391846205517"
 
 
 def encode_chat(
@@ -30,18 +36,44 @@ def encode_chat(
         raise RequestError("chat_template_kwargs must be a dict of template variables.", "chat_template_kwargs")
     plain = plain_messages(messages)
     template = chosen_template(tokenizer._templates, chat_template, has_tools=tools is not None)
+    if not re.search("[\"']developer[\"']", template):  # OpenAI's newer name for the system role.
+        plain = [{**message, "role": "system"} if message["role"] == "developer" else message for message in plain]
     shielded = None if trust_control_tokens else tokenizer._shield.shielded(plain, template)
-    prompt = render_chat(
+    render = partial(
+        render_chat,
         template,
-        shielded or plain,
         tools=tools,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
         variables={**tokenizer._vocabulary.named_tokens, **(template_kwargs or {})},
     )
+    prompt = render(shielded or plain)
     if approve:
-        approve(prompt)
+        approve(without_wedges(prompt))
+    _require_all_shown(plain, render)
     if not shielded:
         return prompt, tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
     prompt, ids = tokenizer._shield.encode(prompt, template)
     return prompt, tokenizer._vocabulary.with_special_ids(ids) if add_special_tokens else ids
+
+
+def _require_all_shown(messages: Sequence[Message], render: Callable[[Sequence[Message]], str]) -> None:
+    """Many templates skip a role that they do not know. A tag on each such message shows whether it gets through."""
+    tags = {
+        index: f"{_TAG}{index:09}"
+        for index, message in enumerate(messages)
+        if message["role"] not in ("user", "assistant") and message["content"].strip()
+    }
+    if not tags:
+        return
+    tagged = [
+        {**message, "content": message["content"] + tags.get(index, "")} for index, message in enumerate(messages)
+    ]
+    shown = set(re.findall(rf"{_TAG}\d{{9}}", render(tagged)))
+    for index, tag in tags.items():
+        if tag not in shown:
+            raise RequestError(
+                f"The chat template leaves out messages[{index}], whose role is {messages[index]['role']!r:.40}, so "
+                'the model would never see it. Give it a role that the template knows, such as "user".',
+                "messages",
+            )

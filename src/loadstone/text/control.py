@@ -22,6 +22,10 @@ _WEDGE = "9273850164428071535806217340"
 _TRUSTED_ROLES = ("system", "developer", "assistant")
 
 
+def without_wedges(prompt: str) -> str:
+    return prompt.replace(_WEDGE, "")
+
+
 class ControlShield:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -51,7 +55,7 @@ class ControlShield:
                     "token. Remove it.",
                     "messages",
                 )
-        return wedged_prompt.replace(_WEDGE, ""), encoding.ids
+        return without_wedges(wedged_prompt), encoding.ids
 
     def _control_tokens(self, template: str) -> dict[int, AddedToken]:
         """Markers such as </tool_response> are often not flagged as special, but the template shows what they are."""

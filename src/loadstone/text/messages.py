@@ -41,6 +41,10 @@ def _checked(message: object, where: str) -> Message:
 
 
 def _plain(message: Message, where: str) -> Message:
+    if "content" not in message and message["role"] != "assistant":
+        raise _refusal(f'{where} has no content. Put its text under the key "content".')
+    if message.get("images"):
+        raise _refusal(f"{where} has images, but only text is supported. Remove them.")
     plain = {**message, "content": _text_of(message.get("content", ""), f"{where}.content")}
     calls = plain.pop("tool_calls", [])
     if not isinstance(calls, list | tuple):
