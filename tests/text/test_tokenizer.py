@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 
 from loadstone.errors import RequestError
-from loadstone.text import longest_token_chars, token_bytes
+from loadstone.text import fewest_tokens, longest_token_chars, token_bytes
 from tests.text.samples import from_gguf, gguf_settings, quick, texts_of
 
 
@@ -20,6 +20,14 @@ def test_token_bytes_add_up_to_the_running_text(smollm, pieces, text):
 def test_no_token_is_longer_than_the_bound(smollm):
     longest = max(len(smollm.decode(token_id)) for token_id in range(len(smollm)))
     assert longest <= longest_token_chars(smollm) <= 4 * longest
+
+
+@pytest.mark.parametrize("unit", ["a 1.", " ", "語", "<|im_start|>"])
+def test_a_huge_text_is_known_to_be_too_long_from_its_start(smollm, unit):
+    text = unit * (140_000 // len(unit))
+    assert 0 < fewest_tokens(smollm, text, enough=10**9) <= len(smollm.encode(text))
+    # Reading as far as the surrogate would raise.
+    assert fewest_tokens(smollm, text + "\ud800" * 100_000, enough=100) >= 100
 
 
 def test_tokens_and_ids_convert_as_in_transformers(smollm, smollm_reference):

@@ -3,13 +3,14 @@
 from loadstone.text.chat import encode_chat
 from loadstone.text.load import load_tokenizer, tokenizer_of
 from loadstone.text.stream import TextStream
-from loadstone.text.tokenizer import Tokenizer, end_token_ids, longest_token_chars, token_bytes
+from loadstone.text.tokenizer import Tokenizer, end_token_ids, fewest_tokens, longest_token_chars, token_bytes
 
 __all__ = [
     "TextStream",
     "Tokenizer",
     "encode_chat",
     "end_token_ids",
+    "fewest_tokens",
     "load_tokenizer",
     "longest_token_chars",
     "token_bytes",

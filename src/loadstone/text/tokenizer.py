@@ -10,6 +10,7 @@ from loadstone.text.template import chosen_template, render_chat
 from loadstone.text.vocabulary import Vocabulary, encoding_of
 
 _MOST_COMPOSED = 4  # Unicode normalisation joins at most this many characters into one.
+_SLICE_CHARS = 1 << 16
 
 
 class Tokenizer:
@@ -122,3 +123,17 @@ def longest_token_chars(tokenizer: Tokenizer) -> int:
     """The most characters that one token stands for, leaving aside those that the tokenizer throws away."""
     vocabulary = tokenizer._vocabulary
     return vocabulary.longest_token * (1 if vocabulary.encoder.normalizer is None else _MOST_COMPOSED)
+
+
+def fewest_tokens(tokenizer: Tokenizer, text: str, enough: int) -> int:
+    """A lower bound on the text's tokens, which reads no further once it reaches `enough`.
+
+    Encoding takes some 300 bytes for each character, so a huge text is counted in slices. A cut changes only the
+    tokens around it, and halving the count leaves ample room for that.
+    """
+    count = 0
+    for end in range(_SLICE_CHARS, len(text) + 1, _SLICE_CHARS):
+        count += len(encoding_of(tokenizer._vocabulary.encoder, text[end - _SLICE_CHARS : end])) // 2
+        if count >= enough:
+            break
+    return count
