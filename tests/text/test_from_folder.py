@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 from hypothesis import given
@@ -19,8 +20,9 @@ def assert_agrees_with_transformers(folder):
     assert len(ours) == len(theirs)
     for name in ("bos_token", "eos_token", "bos_token_id", "eos_token_id", "pad_token_id"):
         assert getattr(ours, name) == getattr(theirs, name), name
-    ids = list(range(len(ours) + 1))
-    assert (tokens := ours.convert_ids_to_tokens(ids)) == theirs.convert_ids_to_tokens(ids)
+    every_id = list(range(len(ours) + 1))
+    tokens = ours.convert_ids_to_tokens(every_id)
+    assert tokens == theirs.convert_ids_to_tokens(every_id)
     tokens[-1] = "no such token"
     assert ours.convert_tokens_to_ids(tokens) == theirs.convert_tokens_to_ids(tokens)
     for text in TEXTS:
@@ -128,4 +130,29 @@ def test_other_sources_are_refused_by_name(tmp_path, name):
     (tmp_path / name).write_text("{}")
     (tmp_path / "config.json").write_text("{}")
     with pytest.raises(CheckpointError, match=rf"(?s){name}.*--tokenizer"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("config", [{"add_prefix_space": "false"}, {"legacy": "no"}, {"split_special_tokens": True}])
+def test_a_switch_that_would_be_misread_is_refused(tmp_path, config):
+    with pytest.raises(CheckpointError, match=next(iter(config))):
+        load_tokenizer(write_folder(tmp_path, tokenizer_config=config))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (CHATML.encode("utf-16"), "is not UTF-8"),
+        (b"version https://git-lfs.github.com/spec/v1", "is a Git LFS pointer"),
+        (b"", "is empty"),
+        (None, "is not a regular file"),
+    ],
+)
+def test_a_damaged_template_file_is_refused_by_name(tmp_path, content, words):
+    path = write_folder(tmp_path) / "chat_template.jinja"
+    if content is None:
+        os.mkfifo(path)
+    else:
+        path.write_bytes(content)
+    with pytest.raises(CheckpointError, match=f"chat_template.jinja {words}"):
         load_tokenizer(tmp_path)

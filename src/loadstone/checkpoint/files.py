@@ -1,5 +1,6 @@
 """Opening a checkpoint's files, and the ways in which a download goes wrong whatever its format."""
 
+import io
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import BinaryIO
 from loadstone.checkpoint.messages import printable, refusal
 from loadstone.errors import CheckpointError
 
+MAX_TEXT_BYTES = 4 << 20
 EXPORT_AGAIN = "The file is damaged. Download or export it again."
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -54,6 +56,16 @@ def reading(path: Path, model_name: str) -> Iterator[tuple[BinaryIO, int]]:
         raise refusal(model_name, f"{printable(path.name)} {damage.fault}.", damage.fix) from None
     except OSError as error:
         raise unreadable(path, error, model_name) from error
+
+
+def read_text(path: Path, model_name: str) -> str:
+    with reading(path, model_name) as (file, size):
+        if size > MAX_TEXT_BYTES:
+            raise DamagedFile(f"has {size:,} bytes, and the limit for text is {MAX_TEXT_BYTES:,}")
+        try:
+            return io.TextIOWrapper(io.BytesIO(file.read(size)), encoding="utf-8-sig").read()
+        except UnicodeDecodeError:
+            raise DamagedFile("is not UTF-8 text", "Save it as UTF-8, or download it again.") from None
 
 
 def _refuse_placeholder(start: bytes) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken
 
-from loadstone.checkpoint import Checkpoint, read_json
+from loadstone.checkpoint import Checkpoint, read_json, read_text
 from loadstone.text.bpe import bpe_model
 from loadstone.text.faults import TokenizerFault
 from loadstone.text.hf_classes import DEFAULT_TOKENS, Json, as_built_by, class_of
@@ -26,6 +26,7 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     config = _optional_json(checkpoint, "tokenizer_config.json")
     if "added_tokens_decoder" not in config:
         config = {**config, **_optional_json(checkpoint, "special_tokens_map.json")}
+    _check_switches(config)
     class_name = class_of(description, config, checkpoint.settings)
     description = as_built_by(class_name, description, config)
     config = {**DEFAULT_TOKENS.get(class_name, {}), **config}
@@ -61,11 +62,11 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
 
 
 def folder_templates(checkpoint: Checkpoint) -> dict[str, Any]:
-    files = {path.stem: path for path in checkpoint.path.glob("additional_chat_templates/*.jinja")}
+    files = {path.stem: path for path in checkpoint.path.glob("additional_chat_templates/[!.]*.jinja")}
     if (default := checkpoint.path / "chat_template.jinja").exists():
         files["default"] = default
     if files:
-        return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
+        return {name: read_text(path, checkpoint.name) for name, path in files.items()}
     stored = _optional_json(checkpoint, "tokenizer_config.json").get("chat_template")
     stored = stored or _optional_json(checkpoint, "chat_template.json").get("chat_template")
     if isinstance(stored, list):
@@ -76,6 +77,14 @@ def folder_templates(checkpoint: Checkpoint) -> dict[str, Any]:
 def _optional_json(checkpoint: Checkpoint, name: str) -> Json:
     path = checkpoint.path / name
     return read_json(path, checkpoint.name) if path.exists() else {}
+
+
+def _check_switches(config: Json) -> None:
+    for name in ("add_prefix_space", "legacy"):
+        if not isinstance(value := config.get(name), bool | None):
+            raise TokenizerFault(f"{name} in tokenizer_config.json must be true or false, but is {value!r:.60}.")
+    if config.get("split_special_tokens"):
+        raise TokenizerFault("tokenizer_config.json sets split_special_tokens, which is not supported.")
 
 
 def _description(checkpoint: Checkpoint) -> Json:
