@@ -74,6 +74,11 @@ def test_flags_may_stand_anywhere(words, prompt):
         (["m", "--hf-overrides", "{a: 1}"], "needs a JSON object"),
         (["m", "--hf-overrides", "[]"], "needs a JSON object"),
         (["m", "--chat-template", "absent.jinja"], "No such file"),
+        (["m", "--chat-template", "~no-such-user/t.jinja"], "No such file"),
+        (["m", "--chat-template", '{"chat_template": "{{ messages }}"}'], "got JSON"),
+        (["m", "--chat-template", "Q: {{ prompt }}"], "uses the variable messages"),
+        (["m", "--chat-template", "/dev/null"], "uses the variable messages"),
+        (["m", "--chat-template", "{% for m in messages %}"], "syntax error on line 1"),
         (["m", "--chat-template", "/dev/zero"], "limit of 4 MiB"),
     ],
 )

@@ -1,6 +1,7 @@
 """Reads the values of flags. Their ranges are checked by the settings that they fill."""
 
 import json
+import os
 import re
 from argparse import ArgumentTypeError
 from fractions import Fraction
@@ -48,15 +49,34 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def chat_template(text: str) -> str:
-    if "{{" in text or "{%" in text:
-        return text
+    """Checked here, since a server would otherwise start and then refuse every chat."""
+    from loadstone.text.sandbox import check  # Importing jinja2 would slow every start.
+
     try:
-        with Path(text).expanduser().open("rb") as file:
-            return read_text(file, "the file")
+        template = text if "{{" in text or "{%" in text else _file_text(text)
+        if _is_json_object(template):
+            raise ArgumentTypeError("needs Jinja, but got JSON. Take the template out, as with jq -r .chat_template")
+        if "messages" not in template:
+            raise _needs("a Jinja template that uses the variable messages", text)
+        check(template)
     except RequestError as error:
         raise ArgumentTypeError(str(error).removesuffix(".")) from None
+    return template
+
+
+def _file_text(name: str) -> str:
+    try:
+        with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111 (Path's raises for an unknown user.)
+            return read_text(file, "the file")
     except OSError as error:
-        raise _needs(f"Jinja text or a file that can be read ({error.strerror})", text) from None
+        raise _needs(f"Jinja text or a file that can be read ({error.strerror})", name) from None
+
+
+def _is_json_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _scaled(text: str, expected: str) -> int:

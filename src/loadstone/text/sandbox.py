@@ -1,5 +1,6 @@
 """Runs chat templates, which are untrusted code, in transformers' Jinja dialect and within limits."""
 
+import contextlib
 import functools
 import json
 import re
@@ -30,14 +31,26 @@ _deadline: ContextVar[float] = ContextVar("deadline")
 
 
 def render(template: str, variables: Mapping[str, Any]) -> str:
+    with _guarded():
+        return _compiled(template).render(variables)
+
+
+def check(template: str) -> None:
+    """Raises what `render` would raise for any chat."""
+    with _guarded():
+        _compiled(template)
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[None]:
     _deadline.set(time.monotonic() + MAX_SECONDS)
     try:
-        return _compiled(template).render(variables)
+        yield
     except RequestError:
         raise
     except jinja2.TemplateSyntaxError as error:
         raise RequestError(
-            f"The chat template has a syntax error on line {error.lineno}: {error.message} "
+            f"The chat template has a syntax error on line {error.lineno}: {str(error.message).rstrip('.')}. "
             "Correct it, or pass another with --chat-template (chat_template= in Python).",
             "chat_template",
         ) from None
