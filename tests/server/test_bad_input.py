@@ -1,11 +1,13 @@
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadstone.server.limits import MAX_BODY_BYTES
+from loadstone.server.limits import MAX_BODY_BYTES, MAX_CONCURRENT_BODY_BYTES
 from loadstone.server.openai.chat import ChatFields
 from loadstone.server.openai.completions import CompletionFields
 from tests.server.harness import ALIAS, CHAT, COMPLETIONS, CONTEXT, HELLO, NAME, refusal
@@ -20,6 +22,8 @@ EITHER_ROUTE = [
     {"max_tokens": True},
     {"max_tokens": 0},
     {"max_tokens": CONTEXT},
+    {"max_completion_tokens": 0},
+    {"max_completion_tokens": CONTEXT},
     {"min_tokens": CONTEXT, "max_tokens": CONTEXT - 1},
     {"n": 10**6},
     {"stop": [1]},
@@ -40,13 +44,17 @@ EITHER_ROUTE = [
     {"chat_template": "{{ 1 }}"},
     {"dry_multiplier": 0.8},
     {"typical_p": 0.9},
+    {"top_n_sigma": 1.5},
 ]
 CHAT_ONLY = [
     {"messages": None},
     {"messages": []},
     {"messages": "Hi"},
     {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]},
+    {"messages": [{"role": "user", "text": "Hi"}]},
     {"top_logprobs": 2},
+    {"top_logprobs": 21, "logprobs": True},
+    {"top_logprobs": -2, "logprobs": True},
     {"echo": True},
     {"continue_final_message": True},
 ]
@@ -69,6 +77,43 @@ def test_an_overflow_states_the_context_length(served):
         assert f"{CONTEXT} tokens" in refusal(served.post(CHAT, messages=[{"role": "user", "content": "x" * length}]))
     assert served.whole(COMPLETIONS, prompt=[5] * (CONTEXT - 2), max_tokens=2)
     assert "lower max_tokens to 2" in refusal(served.post(COMPLETIONS, prompt=[5] * (CONTEXT - 2), max_tokens=3))
+
+
+def test_refusals_use_the_names_that_the_client_sent(served):
+    many = served.post(CHAT, messages=HELLO, logprobs=True, top_logprobs=21)
+    assert refusal(many) == "top_logprobs is 21, but at most 20 are given. Lower it, or raise max_logprobs."
+    assert served.post(COMPLETIONS, prompt="Hi", logprobs=21, echo=True).json()["param"] == "logprobs"
+    assert served.post(CHAT, messages=[{"role": "user", "content": "x" * CONTEXT}]).json()["param"] == "messages"
+    short = served.post(CHAT, messages=HELLO, min_tokens=3, max_completion_tokens=2)
+    assert "above max_completion_tokens (2)" in refusal(short)
+
+
+def test_a_huge_reply_of_prompt_scores_is_refused(served, monkeypatch):
+    monkeypatch.setattr("loadstone.server.openai.completions.MAX_PROMPT_SCORES", 24)
+    body = {"prompt": [[5, 6], [7, 8]], "n": 2, "max_tokens": 1}
+    assert served.whole(COMPLETIONS, **body, prompt_logprobs=2)
+    for scores in ({"prompt_logprobs": 3}, {"echo": True, "logprobs": 3}):
+        assert "32 log-probabilities" in refusal(served.post(COMPLETIONS, **body, **scores))
+
+
+def test_large_bodies_are_tokenised_one_at_a_time(served, monkeypatch):
+    encode, active, most = served.engine.tokenizer.encode, [], []
+
+    def watched(*args, **options):
+        active.append(None)
+        time.sleep(0.1)
+        most.append(len(active))
+        active.pop()
+        return encode(*args, **options)
+
+    def post(_):
+        return served.web.post(COMPLETIONS, content=body).status_code
+
+    monkeypatch.setattr(served.engine.tokenizer, "encode", watched)
+    body = json.dumps(VALID[COMPLETIONS]).ljust(MAX_CONCURRENT_BODY_BYTES + 1)
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(post, range(3))) == [200] * 3
+    assert max(most) == 1
 
 
 def test_features_that_are_switched_off_are_accepted(served, caplog):

@@ -1,6 +1,7 @@
 """Carries one HTTP request to the engine, and the answer back. A protocol supplies only the translation."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from loadstone.engine.requests import Request
 from loadstone.errors import GenerationError
 from loadstone.server.body import json_object, read_body
 from loadstone.server.failures import Failure, failure_of
+from loadstone.server.limits import MAX_CONCURRENT_BODY_BYTES
 from loadstone.server.service import Outputs, Service, service_of
 from loadstone.server.wire import Json, json_response
 
@@ -41,7 +43,9 @@ class Exchange(Protocol):
 async def respond(http: HttpRequest, translate: Callable[[Service, Json], Exchange]) -> Response:
     """`translate` runs in a worker thread, so a long prompt does not hold up other clients' streams."""
     service, body = service_of(http), await read_body(http)
-    return _Reply(http, await asyncio.to_thread(lambda: translate(service, json_object(body))))
+    # Tokenising takes hundreds of times a text's size in memory, so large ones take turns.
+    async with service.large_body_turn if len(body) > MAX_CONCURRENT_BODY_BYTES else contextlib.nullcontext():
+        return _Reply(http, await asyncio.to_thread(lambda: translate(service, json_object(body))))
 
 
 class _Reply(Response):

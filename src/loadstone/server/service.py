@@ -49,6 +49,7 @@ class Service:
         """The name that replies give."""
         self.started = int(time.time())
         self.open_sequences = 0
+        self.large_body_turn = asyncio.Lock()
 
     def require_model(self, name: str | None) -> None:
         if name and name not in self.model_names:

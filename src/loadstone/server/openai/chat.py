@@ -35,6 +35,9 @@ class ChatFields(GenerationFields):
     add_special_tokens: bool = False
     echo: bool = False
 
+    def own_names(self) -> dict[str, str]:
+        return super().own_names() | {"logprobs": "top_logprobs", "prompt": "messages"}
+
 
 class ChatExchange(Exchange):
     def __init__(self, service: Service, body: Json) -> None:
@@ -46,17 +49,18 @@ class ChatExchange(Exchange):
             raise RequestError("echo is not supported in a chat. Leave it out, or use /v1/completions.", "echo")
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
-        params = fields.sampling_params(engine, logprobs=fields.top_logprobs if fields.logprobs else None)
-        self._prompt = engine.requests.chat_prompt(
-            fields.messages,
-            add_special_tokens=fields.add_special_tokens,
-            keep_last=fields.prompt_tokens_kept(engine),
-            tools=tools or None,
-            add_generation_prompt=fields.add_generation_prompt,
-            continue_final_message=fields.continue_final_message,
-            template_kwargs=fields.chat_template_kwargs,
-        )
-        self.requests, self.stream = [fields.request(engine, self._prompt, params)], fields.stream
+        with fields.naming_own_fields():
+            params = fields.sampling_params(engine, logprobs=fields.top_logprobs if fields.logprobs else None)
+            self._prompt = engine.requests.chat_prompt(
+                fields.messages,
+                add_special_tokens=fields.add_special_tokens,
+                keep_last=fields.prompt_tokens_kept(engine),
+                tools=tools or None,
+                add_generation_prompt=fields.add_generation_prompt,
+                continue_final_message=fields.continue_final_message,
+                template_kwargs=fields.chat_template_kwargs,
+            )
+            self.requests, self.stream = [fields.request(engine, self._prompt, params)], fields.stream
         kind = "chat.completion.chunk" if fields.stream else "chat.completion"
         self._envelope = Envelope("chatcmpl", kind, service.model_name, fields)
         self._fields, self._tokenizer = fields, engine.tokenizer

@@ -8,12 +8,13 @@ from fastapi import APIRouter, Request, Response
 
 from loadstone.engine.engine import Engine
 from loadstone.engine.outputs import CompletionOutput, Logprobs, RequestOutput
+from loadstone.engine.requests import Prompt
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
 from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
-from loadstone.server.limits import MAX_SEQUENCES_PER_REQUEST
+from loadstone.server.limits import MAX_PROMPT_SCORES, MAX_SEQUENCES_PER_REQUEST
 from loadstone.server.openai.envelope import Envelope
 from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.logprobs import completion_logprobs, prompt_logprobs
@@ -46,15 +47,17 @@ class CompletionExchange(Exchange):
     def __init__(self, service: Service, body: Json) -> None:
         engine, fields = service.engine, checked(CompletionFields, without_unsupported(body))
         service.require_model(fields.model)
-        params = _params(engine, fields)
-        kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
-        prompts = [
-            engine.requests.text_prompt(given, fields.add_special_tokens, keep_last=kept)
-            if isinstance(given, str)
-            else engine.requests.token_prompt(given, keep_last=kept)
-            for given in _prompts(fields)
-        ]
-        self.requests, self.stream = [fields.request(engine, prompt, params) for prompt in prompts], fields.stream
+        with fields.naming_own_fields():
+            params = _params(engine, fields)
+            kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
+            prompts = [
+                engine.requests.text_prompt(given, fields.add_special_tokens, keep_last=kept)
+                if isinstance(given, str)
+                else engine.requests.token_prompt(given, keep_last=kept)
+                for given in _prompts(fields)
+            ]
+            self.requests, self.stream = [fields.request(engine, prompt, params) for prompt in prompts], fields.stream
+        _require_few_scores(engine, prompts, params)
         self._envelope = Envelope("cmpl", "text_completion", service.model_name, fields)
         self._fields, self._tokenizer = fields, engine.tokenizer
         self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
@@ -114,6 +117,20 @@ def _params(engine: Engine, fields: CompletionFields) -> SamplingParams:
         counts = (fields.logprobs, fields.prompt_logprobs or 0)
         params.prompt_logprobs = -1 if -1 in counts else max(counts)
     return params
+
+
+def _require_few_scores(engine: Engine, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    """Every choice repeats its prompt's scores, so a small request could ask for a reply of many gigabytes."""
+    if params.prompt_logprobs is None:
+        return
+    per_token = len(engine.tokenizer) if params.prompt_logprobs == -1 else params.prompt_logprobs + 1
+    scores = sum(len(prompt.token_ids) for prompt in prompts) * params.n * per_token
+    if scores > MAX_PROMPT_SCORES:
+        raise RequestError(
+            f"The reply would hold {scores:,} log-probabilities of prompt tokens, but the limit is "
+            f"{MAX_PROMPT_SCORES:,}. Send fewer prompts at once, or lower n or the number of alternatives.",
+            "prompt",
+        )
 
 
 def _prompts(fields: CompletionFields) -> list[Any]:

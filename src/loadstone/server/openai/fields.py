@@ -1,6 +1,8 @@
 """The fields that chats and completions share, and the engine's requests that they stand for."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from loadstone.engine.engine import Engine
@@ -53,6 +55,22 @@ class GenerationFields(SamplingFields):
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def own_names(self) -> dict[str, str]:
+        """The fields that the engine knows under other names, by those names."""
+        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+
+    @contextlib.contextmanager
+    def naming_own_fields(self) -> Iterator[None]:
+        """Makes a refusal name the field that the client sent."""
+        try:
+            yield
+        except RequestError as error:
+            names, message = self.own_names(), str(error)
+            # Messages about other fields may quote the request, and "prompt" is also a plain word.
+            if error.param in ("logprobs", "max_tokens", "min_tokens"):
+                message = re.sub(r"\b(logprobs|max_tokens)\b", lambda word: names.get(word[0], word[0]), message)
+            raise RequestError(message, names.get(error.param or "", error.param)) from None
 
     def sampling_params(self, engine: Engine, **decided: Any) -> SamplingParams:
         """`decided` comes first, then the request's fields, then the model's defaults."""
