@@ -199,6 +199,12 @@ def test_a_huge_chat_is_refused_without_being_tokenised(llm):
         llm.chat([{"role": "user", "content": "a" * 10**6}])
 
 
+def test_a_huge_prompt_that_long_tokens_could_cover_is_not_tokenised_whole(tiny_folder):
+    model = LLM(tiny_folder, hf_overrides={"max_position_embeddings": 100_000})
+    with pytest.raises(LoadstoneError, match="has at least"):
+        model.generate("a" * 1_000_000)
+
+
 def test_a_value_changed_after_construction_is_still_checked(llm):
     params = SamplingParams()
     params.top_p = 3

@@ -13,7 +13,7 @@ from loadstone.engine.settings import EngineSettings
 from loadstone.errors import RequestError
 from loadstone.sampling.draw import Sampler
 from loadstone.sampling.params import SamplingParams
-from loadstone.text import Tokenizer, encode_chat, longest_token_chars
+from loadstone.text import Tokenizer, encode_chat, fewest_tokens, longest_token_chars
 
 
 class ContextOverflowError(RequestError):
@@ -108,6 +108,7 @@ class RequestMaker:
         """Refuse a huge text without tokenising it."""
         if len(text) > 8 * self._max_model_len:  # Spares short prompts the search for the longest token.
             self._require_room(len(text) // longest_token_chars(self._tokenizer), "at least ")
+            self._require_room(fewest_tokens(self._tokenizer, text, self._max_model_len), "at least ")
 
     def _require_room(self, length: int, qualifier: str = "") -> None:
         if length >= self._max_model_len:
