@@ -73,8 +73,9 @@ def test_the_largest_codes_do_not_overflow(bench, encoding, fill):
     blocks[:, at : at + (4 if encoding in ("Q2_K", "Q4_K", "Q5_K") else 2)].view(np.float16)[:] = 1
     stored, x = blocks.reshape(32, -1), np.repeat(np.float32([[127], [-127]] * 5), 256, axis=1)
     out = product(bench, stored, encoding, x)
+    exact = x.astype(np.float64) @ decoded(stored, encoding).T  # In float32, BLAS rounds these sums.
     for count in (2, 10):
-        np.testing.assert_allclose(bench.run(out, range(count)), x[:count] @ decoded(stored, encoding).T, rtol=1e-6)
+        np.testing.assert_allclose(bench.run(out, range(count)), exact[:count], rtol=1e-6)
 
 
 @pytest.mark.parametrize("encoding", ["F16", "Q8_0", "Q4_K"])
