@@ -17,7 +17,7 @@ find_package(nanobind CONFIG REQUIRED)
 # Results must not depend on which loop computed them, so the compiler may not fuse operations by itself.
 set(KERNEL_OPTIONS -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
 
-nanobind_add_module(_kernels NOMINSIZE NOSTRIP
+nanobind_add_module(_kernels NOMINSIZE
   kernels/module.cpp
   kernels/repack.cpp
   kernels/runtime/attention.cpp
