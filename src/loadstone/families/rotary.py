@@ -17,13 +17,6 @@ logger = logging.getLogger(__name__)
 Frequencies = NDArray[np.float64]
 
 _KEYS_OF_ALL = {"type", "rope_type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
-_KEYS_OF_SCALING = {
-    "default": set[str](),
-    "dynamic": {"factor"},
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
-}
 
 
 @dataclass(frozen=True)
@@ -35,6 +28,13 @@ class _Scaling:
 
     def number(self, name: str, fallback: float | None = None) -> float:
         return self.config.positive(f"{name} (of the rotary scaling)", self.values.get(name), fallback)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    apply: Callable[[Frequencies, _Scaling, float], tuple[Frequencies, float]]
+    keys: set[str]
+    """Its settings, beside those that all kinds have."""
 
 
 def rotary(config: Config, head_size: int, context: int, adjacent: bool) -> tuple[Rotary, int, int]:
@@ -49,7 +49,7 @@ def rotary(config: Config, head_size: int, context: int, adjacent: bool) -> tupl
 
     kind = values["rope_type"]
     if isinstance(kind, str) and kind in _SCALINGS:
-        frequencies, scale = _SCALINGS[kind](frequencies, scaling, theta)
+        frequencies, scale = _SCALINGS[kind].apply(frequencies, scaling, theta)
     elif kind not in (None, "default"):
         config.refuse(
             f"The rotary scaling {shown(kind)} is not implemented.",
@@ -86,9 +86,13 @@ def _hf_values(config: Config) -> dict[str, Any]:
 def _report_unknown(values: Mapping[str, Any]) -> None:
     """transformers ignores these too, but other engines obey some, such as attn_factor."""
     kind = values["rope_type"] or "default"
-    if isinstance(kind, str) and kind in _KEYS_OF_SCALING:
-        for key in sorted(values.keys() - _KEYS_OF_ALL - _KEYS_OF_SCALING[kind], key=str):
-            logger.warning("The rotary setting %s has no effect: %s scaling does not use it.", shown(key), kind)
+    unused = values.keys() - _KEYS_OF_ALL
+    if isinstance(kind, str) and kind in _SCALINGS:
+        unused -= _SCALINGS[kind].keys
+    elif kind != "default":
+        return  # The kind itself is refused.
+    for key in sorted(unused, key=str):
+        logger.warning("The rotary setting %s has no effect: %s scaling does not use it.", shown(key), kind)
 
 
 def _is_flat_object(value: Any) -> bool:
@@ -159,9 +163,11 @@ def _slowed(frequencies: Frequencies, factor: float, share: Frequencies) -> Freq
     return frequencies * (1 - share + share / factor)
 
 
-_SCALINGS: dict[str, Callable[[Frequencies, _Scaling, float], tuple[Frequencies, float]]] = {
-    "dynamic": _dynamic,
-    "linear": _linear,
-    "llama3": _llama3,
-    "yarn": _yarn,
+_SCALINGS = {
+    "dynamic": _Kind(_dynamic, {"factor"}),
+    "linear": _Kind(_linear, {"factor"}),
+    "llama3": _Kind(_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
+    "yarn": _Kind(
+        _yarn, {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
+    ),
 }
