@@ -38,23 +38,19 @@ def context_length(text: str) -> int:
 
 
 def json_object(text: str) -> dict[str, Any]:
-    expected = """a JSON object inside single quotes, such as '{"name": 1}'"""
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        raise _needs(expected, text) from None
-    if not isinstance(value, dict):
-        raise _needs(expected, text)
+    if (value := _as_json_object(text)) is None:
+        raise _needs("""a JSON object inside single quotes, such as '{"name": 1}'""", text)
     return value
 
 
 def chat_template(text: str) -> str:
     """Checked here, since a server would otherwise start and then refuse every chat."""
     from loadstone.text.sandbox import check  # Importing jinja2 would slow every start.
+    from loadstone.text.template import has_jinja_tags
 
     try:
-        template = text if "{{" in text or "{%" in text else _file_text(text)
-        if _is_json_object(template):
+        template = text if has_jinja_tags(text) else _file_text(text)
+        if _as_json_object(template) is not None:
             raise ArgumentTypeError("needs Jinja, but got JSON. Take the template out, as with jq -r .chat_template")
         if "messages" not in template:
             raise _needs("a Jinja template that uses the variable messages", text)
@@ -72,11 +68,12 @@ def _file_text(name: str) -> str:
         raise _needs(f"Jinja text or a file that can be read ({error.strerror})", name) from None
 
 
-def _is_json_object(text: str) -> bool:
+def _as_json_object(text: str) -> dict[str, Any] | None:
     try:
-        return isinstance(json.loads(text), dict)
+        value = json.loads(text)
     except (ValueError, RecursionError):
-        return False
+        return None
+    return value if isinstance(value, dict) else None
 
 
 def _scaled(text: str, expected: str) -> int:

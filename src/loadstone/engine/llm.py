@@ -101,8 +101,10 @@ class LLM:
         match given:
             case str(text):
                 return maker.text_prompt(text)
-            case {"prompt_token_ids": _, **rest} if not rest.keys() - {"prompt"} and _is_text(rest.get("prompt")):
-                return maker.token_prompt(given["prompt_token_ids"], given.get("prompt"))
+            case {"prompt_token_ids": ids, **rest} if not rest:
+                return maker.token_prompt(ids)
+            case {"prompt_token_ids": ids, "prompt": str() | None as label, **rest} if not rest:
+                return maker.token_prompt(ids, label)
             case {"prompt": str(text), **rest} if not rest:
                 return maker.text_prompt(text)
         raise RequestError(
@@ -153,7 +155,3 @@ class LLM:
             else:
                 results = {out.request_id: out for out in outputs}
         return [results[request.id] for request in requests]
-
-
-def _is_text(value: object) -> bool:
-    return value is None or isinstance(value, str)

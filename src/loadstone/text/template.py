@@ -31,6 +31,10 @@ def chosen_template(templates: Mapping[str, str], requested: object, *, has_tool
     )
 
 
+def has_jinja_tags(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
 def render_chat(
     template: str,
     messages: Sequence[Message],
@@ -50,7 +54,7 @@ def render_chat(
         )
     if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
         raise RequestError("tools must be a list of dicts, each with the JSON schema of one tool.", "tools")
-    if "{{" not in template and "{%" not in template:
+    if not has_jinja_tags(template):
         raise RequestError(
             f"The chat template {template!r:.80} has no Jinja tags, so it would ignore the messages. "
             "Pass the text of a template, not a name or a path.",
