@@ -4,15 +4,18 @@ import contextlib
 import json
 import threading
 import time
+from concurrent.futures import Future
 
 import httpx
 import openai
 
-from loadstone.engine.loading import load_engine
 from loadstone.engine.settings import EngineSettings
-from loadstone.server import bind
+from loadstone.sampling import sample
+from loadstone.sampling.draw import Draw
+from loadstone.server.address import bind
 from loadstone.server.running import Server
-from loadstone.server.service import Service
+from loadstone.server.service import load_service
+from loadstone.server.settings import ServerSettings
 
 CONTEXT = 256
 NAME, ALIAS = "maker/tiny", "other"
@@ -24,7 +27,7 @@ PATIENCE = 60
 class Served:
     def __init__(self, service, port):
         self.service, self.engine, self.port = service, service.engine, port
-        url = f"http://127.0.0.1:{port}"
+        self.url = url = f"http://127.0.0.1:{port}"
         self.web = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=direct)
@@ -42,9 +45,10 @@ class Served:
 
 
 @contextlib.contextmanager
-def serving(folder, **settings):
-    engine = load_engine(EngineSettings(model=folder, max_model_len=CONTEXT, threads=1, **settings))
-    service = Service(engine, [NAME, ALIAS])
+def serving(folder, server=None, **settings):
+    """`server` has arguments for ServerSettings, and the rest are for EngineSettings."""
+    model = EngineSettings(**{"model": folder, "max_model_len": CONTEXT, "threads": 1, **settings})
+    service = load_service(model, ServerSettings(**{"served_model_name": [NAME, ALIAS], **(server or {})}))
     with bind("127.0.0.1", 0) as sock:
         server, served = Server(service, sock), Served(service, sock.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
@@ -56,6 +60,31 @@ def serving(folder, **settings):
         finally:
             server.should_exit = True
             thread.join()
+
+
+@contextlib.contextmanager
+def scripted(served, answer):
+    """Makes the model write these token ids, or this text, and then its end token. All else runs as it really does."""
+    tokenizer, model = served.engine.tokenizer, served.engine._executor._model
+    ids = tokenizer.encode(answer, add_special_tokens=False) if isinstance(answer, str) else answer
+    script, submit = [*ids, tokenizer.eos_token_id], served.engine._executor.submit
+
+    def steered(step, asks):
+        logits = model.run(step)
+        answers = None if logits is None else []
+        for row, ask in zip(() if logits is None else logits, asks, strict=False):
+            if isinstance(ask, Draw):
+                row[script[min(len(ask.history) - ask.prompt_length, len(ids))]] += 1000
+            answers.append(sample.answer(row, ask))
+        future = Future()
+        future.set_result(answers)
+        return future
+
+    served.engine._executor.submit = steered
+    try:
+        yield
+    finally:
+        served.engine._executor.submit = submit
 
 
 def events(reply):

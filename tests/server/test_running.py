@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from loadstone.errors import SettingsError
-from loadstone.server import bind
+from loadstone.server.address import bind
 from loadstone.server.address import authority, listen
 from tests.server.harness import CHAT, HELLO, PATIENCE, raw_post, serving
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from loadstone.cli.console import loading_progress, show_log
 from loadstone.cli.engine_flags import ENGINE_SECTIONS, MODEL, engine_settings
-from loadstone.cli.flags import Command, Flag, parse
+from loadstone.cli.flags import Command, Flag, given_among, parse
 from loadstone.cli.values import whole_number
-from loadstone.engine.loading import load_engine
+from loadstone.server.settings import ServerSettings
 
 _HOST, _PORT = "127.0.0.1", 8000
 
@@ -32,10 +32,6 @@ def main(words: Sequence[str]) -> None:
     settings = engine_settings(given)
     show_log(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
 
-    from loadstone.server import bind, serve  # FastAPI takes longer to import than a small model takes to load.
+    from loadstone.server.running import serve  # FastAPI takes longer to import than a small model takes to load.
 
-    # Bound first, so that a port in use is reported before a long download.
-    with bind(given.get("host", _HOST), given.get("port", _PORT)) as sock:
-        with loading_progress() as progress:
-            engine = load_engine(settings, progress)
-        serve(engine, sock, given.get("served_model_name", [given[MODEL.key]]))
+    serve(settings, ServerSettings(**given_among(SERVE.sections["server"], given)), loading_progress())

@@ -10,8 +10,9 @@ from loadstone.checkpoint import Checkpoint, Tensor, printable
 from loadstone.diagnosis.stored import parameter_count, used_tensors
 from loadstone.diagnosis.values import non_finite_problem, non_finite_tensors
 from loadstone.engine.capacity import plan_capacity
+from loadstone.engine.engine import Engine
 from loadstone.engine.inspection import Audited, Findings, open_and_audit
-from loadstone.engine.loading import needs_of
+from loadstone.engine.loading import load_engine, needs_of
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import CheckpointError, LoadstoneError, Problem
 from loadstone.model.spec import ModelSpec
@@ -61,18 +62,32 @@ def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report
         with _faults_kept_in(report.problems):
             _add_memory(report, open_and_audit(settings, progress, found, headers_only=not deep), settings)
 
+    tensors = _add_findings(report, found)
+    if deep and found.description and tensors:
+        with _faults_kept_in(report.problems):
+            readable = [tensor for tensor in tensors if tensor.nbytes and tensor.encoding in native.ENCODINGS]
+            report.non_finite = non_finite_tensors(readable, progress)
+            report.problems += [non_finite_problem(report.non_finite)] if report.non_finite else []
+    return report
+
+
+def load_and_report(settings: EngineSettings, progress: Progress) -> tuple[Engine, Report]:
+    report, found = Report(str(settings.model)), Findings()
+    engine = load_engine(settings, progress, found)
+    _add_findings(report, found)
+    report.context = engine.max_model_len
+    return engine, report
+
+
+def _add_findings(report: Report, found: Findings) -> list[Tensor] | None:
+    """Returns the tensors that were counted."""
     tensors = list(found.checkpoint.tensors.values()) if found.checkpoint else None
     if model := found.description:
         report.family, report.parameters = model.family, parameter_count(model.spec)
         report.head, tensors = _head(model.spec, model.checkpoint), used_tensors(model.spec, model.checkpoint)
     report.tensor_types = None if tensors is None else _by_type(tensors)
     report.template = None if found.tokenizer is None else template_origin(found.tokenizer)
-    if deep and model and tensors:
-        with _faults_kept_in(report.problems):
-            readable = [tensor for tensor in tensors if tensor.nbytes and tensor.encoding in native.ENCODINGS]
-            report.non_finite = non_finite_tensors(readable, progress)
-            report.problems += [non_finite_problem(report.non_finite)] if report.non_finite else []
-    return report
+    return tensors
 
 
 def _add_memory(report: Report, model: Audited, settings: EngineSettings) -> None:

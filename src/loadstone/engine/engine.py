@@ -14,6 +14,7 @@ from loadstone.engine.generation import Generation, Listener
 from loadstone.engine.requests import Request, RequestMaker
 from loadstone.engine.scheduler import Batch, Scheduler
 from loadstone.engine.sequence import Sequence
+from loadstone.engine.settings import EngineSettings
 from loadstone.errors import GenerationError
 from loadstone.sampling.draw import Answer, Failed
 from loadstone.text import Tokenizer
@@ -27,6 +28,7 @@ class Engine:
     def __init__(
         self,
         *,
+        settings: EngineSettings,
         executor: Executor,
         new_scheduler: Callable[[], Scheduler],
         tokenizer: Tokenizer,
@@ -34,7 +36,7 @@ class Engine:
         sampling_defaults: Mapping[str, Any],
         max_model_len: int,
     ) -> None:
-        self.tokenizer, self.requests = tokenizer, requests
+        self.settings, self.tokenizer, self.requests = settings, tokenizer, requests
         self.sampling_defaults, self.max_model_len = sampling_defaults, max_model_len
         self.failure: GenerationError | None = None
         """Set for good when the engine has died or was closed."""
@@ -142,6 +144,7 @@ class Engine:
             generation.add_prompt_score(answer)
         else:
             sequence.append(answer.token_id)
+            sequence.sampler_memory = answer.memory
             if generation.add_token(sequence.choice, answer):
                 self.scheduler.remove(sequence)
             if generation.finished:

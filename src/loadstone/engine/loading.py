@@ -10,7 +10,7 @@ from loadstone.engine.cache import Cache, most_pages_in_window
 from loadstone.engine.capacity import Capacity, Needs, Window, plan_capacity, size
 from loadstone.engine.engine import Engine
 from loadstone.engine.executor import LocalExecutor
-from loadstone.engine.inspection import Audited, open_and_audit
+from loadstone.engine.inspection import Audited, Findings, open_and_audit
 from loadstone.engine.pages import PagePool
 from loadstone.engine.requests import RequestMaker
 from loadstone.engine.scheduler import Scheduler
@@ -67,10 +67,10 @@ def _most_pages(group: CacheGroup, limits: StepLimits) -> int | None:
     return most_pages_in_window(group.window, limits.tokens) if group.window else None
 
 
-def load_engine(settings: EngineSettings, progress: Progress = no_progress) -> Engine:
+def load_engine(settings: EngineSettings, progress: Progress = no_progress, found: Findings | None = None) -> Engine:
     settings.log_those_without_effect()
     machine = native.Machine(settings.threads)
-    model = open_and_audit(settings, progress)
+    model = open_and_audit(settings, progress, found)
     spec, plan = model.spec, plan_memory(model, settings)
     needs, capacity, limits = plan.needs, plan.capacity, _limits(spec, settings)
     pages = [capacity.pages_in_group(_most_pages(group, limits)) for group in spec.cache_groups]
@@ -95,6 +95,7 @@ def load_engine(settings: EngineSettings, progress: Progress = no_progress) -> E
 
     end_ids = model.defaults.end_ids | end_token_ids(model.tokenizer)
     return Engine(
+        settings=settings,
         executor=LocalExecutor(loaded),
         new_scheduler=new_scheduler,
         tokenizer=model.tokenizer,

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from loadstone.checks import is_whole
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import RequestError
 from loadstone.sampling.draw import Sampler
 from loadstone.sampling.params import SamplingParams
+from loadstone.sampling.prepare import known_tokens, sampler_for
 from loadstone.text import (
+    Reasoning,
     Tokenizer,
     TurnEnd,
     chat_turn_end,
@@ -22,13 +23,18 @@ from loadstone.text import (
     encode_chat,
     fewest_tokens,
     longest_token_chars,
+    reasoning_after,
 )
 
 logger = logging.getLogger(__name__)
 
 
 class ContextOverflowError(RequestError):
-    """A prompt that leaves no room for an answer."""
+    """A prompt that leaves no room for an answer, or for one of the length that is asked for."""
+
+    def __init__(self, message: str, param: str, *, context: int, prompt_tokens: int, answer_tokens: int = 0) -> None:
+        super().__init__(message, param)
+        self.context, self.prompt_tokens, self.answer_tokens = context, prompt_tokens, answer_tokens
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,8 @@ class Prompt:
     """Where a chat's answer ends."""
     ends_in_label: bool = False
     """Whether the answer follows a speaker's name, so that its first space is not part of it."""
+    reasoning: Reasoning | None = None
+    """How the answer to a chat may begin with reasoning."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +62,10 @@ class Request:
     """Whether the prompt goes to an encoder, so that the answer is a new text and does not continue it."""
     end_text: str | None = None
     """A chat's end of turn where that is not a token, unless it is to be ignored."""
+    adapter: int = 0
+    """Its number among the engine's adapters, or 0 for none."""
+    cache_salt: str = ""
+    """Only requests with the same salt share cached prefixes."""
 
     @property
     def params(self) -> SamplingParams:
@@ -71,6 +83,8 @@ class RequestMaker:
         encoder_decoder: bool = False,
     ) -> None:
         self.encoder_decoder = encoder_decoder
+        self.adapters: dict[str, int] = {}
+        """The numbers of the loaded adapters, from 1, by name."""
         self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
         self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
         self._settings = settings
@@ -102,7 +116,9 @@ class RequestMaker:
             **options,
         )
         prompt = self.token_prompt(token_ids, text, keep_last)
-        end = chat_turn_end(self._tokenizer, options.get("chat_template"), options.get("tools") is not None)
+        form = (options.get("chat_template"), options.get("tools") is not None)
+        reasoning = reasoning_after(self._tokenizer, text, *form, parser=self._settings.reasoning_parser)
+        prompt, end = replace(prompt, reasoning=reasoning), chat_turn_end(self._tokenizer, *form)
         if end is None or (end.token_id or 0) >= self._vocab_size:
             return prompt
         self._warn_if_unknown_to_model(end)
@@ -117,9 +133,11 @@ class RequestMaker:
         if keep_last is not None and len(token_ids) > keep_last:
             token_ids, text = token_ids[-keep_last:], None
         self._require_room(len(token_ids))
-        return Prompt(text, self._known_tokens(token_ids, "prompt"))
+        return Prompt(text, known_tokens(token_ids, self._vocab_size, "prompt"))
 
-    def request(self, prompt: Prompt, params: SamplingParams) -> Request:
+    def request(
+        self, prompt: Prompt, params: SamplingParams, adapter: str | None = None, cache_salt: str = ""
+    ) -> Request:
         params = replace(params)  # A checked copy: the caller may have changed the original, and may again.
         if self.encoder_decoder and params.prompt_logprobs is not None:
             raise RequestError(
@@ -129,25 +147,26 @@ class RequestMaker:
             )
         for name in ("logprobs", "prompt_logprobs"):
             self._require_few_logprobs(name, getattr(params, name))
-        params.stop_token_ids = self._known_tokens(params.stop_token_ids or (), "stop_token_ids")
         end_ids, end_text = self._end_ids, None
         if (end := prompt.turn_end) is not None:
             end_ids, end_text = (end_ids, end.text) if end.token_id is None else (end_ids | {end.token_id}, None)
-        allowed, bias = params.allowed_token_ids, params.logit_bias or {}
-        biased = np.array(self._known_tokens(bias, "logit_bias"), np.int64)
-        sampler = Sampler(
-            params=params,
-            seed=self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed,
-            stop_ids=np.array([*end_ids, *params.stop_token_ids], np.int64),
-            allowed_ids=None if allowed is None else np.array(self._known_tokens(allowed, "allowed_token_ids")),
-            bias=(biased, np.array(list(bias.values()), np.float32)) if bias else None,
-            banned_sequences=self._spellings(params.bad_words or ()),
-        )
+        seed = self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed
+        sampler = sampler_for(params, seed, end_ids, self._tokenizer, self._vocab_size)
         room = self._max_model_len - len(prompt.token_ids)
         max_tokens = min(params.max_tokens or room, room)
         if params.ignore_eos:
             end_ids, end_text = frozenset(), None
-        return Request(str(next(self._numbers)), prompt, sampler, max_tokens, end_ids, self.encoder_decoder, end_text)
+        return Request(
+            id=str(next(self._numbers)),
+            prompt=prompt,
+            sampler=sampler,
+            max_tokens=max_tokens,
+            end_ids=end_ids,
+            encoder_decoder=self.encoder_decoder,
+            end_text=end_text,
+            adapter=0 if adapter is None else self.adapters[adapter],
+            cache_salt=cache_salt,
+        )
 
     def _warn_if_unknown_to_model(self, end: TurnEnd) -> None:
         known = end.token_id in self._end_ids - doubtful_end_ids(self._tokenizer)
@@ -172,26 +191,12 @@ class RequestMaker:
                 f"{qualifier}{length}, which leaves no room for an answer. Shorten the prompt, or raise "
                 "max_model_len if the model allows it.",
                 "prompt",
+                context=self._max_model_len,
+                prompt_tokens=length,
             )
-
-    def _known_tokens(self, token_ids: Collection[Any], name: str) -> list[int]:
-        for token in token_ids:
-            if not ((type(token) is int or is_whole(token)) and 0 <= token < self._vocab_size):
-                raise RequestError(
-                    f"{name} holds the token id {token!r:.40}, which is out of range: this model's ids are whole "
-                    f"numbers from 0 to {self._vocab_size - 1}. Use the tokenizer that belongs to the model.",
-                    name,
-                )
-        return list(map(int, token_ids))
 
     def _require_few_logprobs(self, name: str, asked: int | None) -> None:
         most = self._settings.max_logprobs
         if asked is not None and most != -1 and not 0 <= asked <= most:
             fix = "Lower it, or raise max_logprobs." if asked > 0 else "To get all of them, set max_logprobs to -1."
             raise RequestError(f"{name} is {asked}, but at most {most} are given. {fix}", name)
-
-    def _spellings(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """Each word's tokens at the start of a text, and after a space."""
-        texts = (lead + (word.lstrip() or word) for word in words for lead in ("", " "))
-        encoded = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        return tuple({tuple(self._known_tokens(token_ids, "bad_words")) for token_ids in encoded if token_ids})

@@ -12,6 +12,8 @@ class Sequence:
         self.prompt_length = self.length = len(request.prompt.token_ids)
         self._tokens = np.array(request.prompt.token_ids, np.int64)
 
+        self.sampler_memory: float | None = None
+
         self.computed = 0
         """How many tokens have their state in the cache."""
         self.cached_prompt_tokens: int | None = None
@@ -48,4 +50,4 @@ class Sequence:
     def ask_at(self, position: int) -> Ask:
         if position + 1 < self.prompt_length:
             return Score(int(self._tokens[position + 1]), self.request.params.prompt_logprobs or 0)
-        return Draw(self.request.sampler, self.choice, self.tokens, self.prompt_length)
+        return Draw(self.request.sampler, self.choice, self.tokens, self.prompt_length, None, self.sampler_memory)

@@ -27,6 +27,13 @@ class EngineSettings:
     hf_overrides: Mapping[str, Any] | None = None
     chat_template: str | None = None
     trust_control_tokens: bool = False
+    reasoning_parser: str = "auto"
+
+    enable_lora: bool = False
+    lora_modules: Mapping[str, Location] | None = None
+    """Adapters by name, of which each request may choose one."""
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
 
     generation_config: str = "auto"
     override_generation_config: Mapping[str, Any] | None = None

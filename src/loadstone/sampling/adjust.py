@@ -16,7 +16,7 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
     made = draw.history[draw.prompt_length :]
     too_early = len(made) < params.min_tokens
     counted = params.presence_penalty or params.frequency_penalty
-    restricted = too_early or sampler.banned_sequences or sampler.allowed_ids is not None
+    restricted = too_early or sampler.banned_sequences or sampler.allowed_ids is not None or draw.permitted is not None
     if not (restricted or counted or sampler.bias or params.repetition_penalty != 1):
         return logits
 
@@ -25,6 +25,8 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
     else:
         out = np.full_like(logits, -np.inf)
         out[sampler.allowed_ids] = logits[sampler.allowed_ids]
+    if draw.permitted is not None:
+        out[np.unpackbits(draw.permitted.view(np.uint8), count=len(out), bitorder="little") == 0] = -np.inf
     out[list(_completing_a_ban(draw))] = -np.inf
     if too_early:
         out[sampler.stop_ids] = -np.inf

@@ -33,6 +33,10 @@ class Draw:
     """Which of the request's `n` answers this is."""
     history: TokenIds
     prompt_length: int
+    permitted: NDArray[np.uint32] | None = None
+    """What a grammar permits here: token i is bit i % 32 of word i // 32. The words cover every logit."""
+    memory: float | None = None
+    """That of the token drawn before."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +59,8 @@ class Drawn:
     token_id: int
     ratings: tuple[Rating, ...] | None
     """The token's own, then those of the most likely others."""
+    memory: float | None = None
+    """What a sampler carries to the next token."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from loadstone.checks import FLAG, Rule, is_number, is_whole, list_of, number, plain, whole
 from loadstone.errors import RequestError
+from loadstone.sampling.structured import StructuredOutputsParams
 
 MAX_CHOICES = 128
 MAX_STRINGS = 256
@@ -42,8 +43,9 @@ class SamplingParams:
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
-    structured_outputs: None = None
-    guided_decoding: None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """vLLM's older name for it, which is moved there."""
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
@@ -54,6 +56,12 @@ class SamplingParams:
                 raise RequestError(fault, name)
         for name in ("stop", "stop_token_ids", "bad_words"):
             setattr(self, name, list(getattr(self, name) or ()))
+        if self.guided_decoding is not None:
+            if self.structured_outputs is not None:
+                raise RequestError(
+                    "guided_decoding is the older name of structured_outputs. Give one.", "guided_decoding"
+                )
+            self.structured_outputs, self.guided_decoding = self.guided_decoding, None
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens.",
@@ -86,7 +94,7 @@ def _are_biases(value: Any) -> bool:
 
 _PHRASES = list_of(f"strings of 1 to {MAX_STRING_CHARS} characters", _is_phrase, MAX_STRINGS).or_none()
 _TOKENS = list_of("token ids", is_whole, MAX_TOKEN_LIST).or_none()
-_UNSTRUCTURED = Rule("None, since structured output is not implemented", lambda value: value is None)
+_STRUCTURE = Rule("a StructuredOutputsParams", lambda value: isinstance(value, StructuredOutputsParams)).or_none()
 
 RULES = {
     "n": whole(1, MAX_CHOICES),
@@ -112,6 +120,6 @@ RULES = {
     "skip_special_tokens": FLAG,
     "spaces_between_special_tokens": FLAG,
     "include_stop_str_in_output": FLAG,
-    "structured_outputs": _UNSTRUCTURED,
-    "guided_decoding": _UNSTRUCTURED,
+    "structured_outputs": _STRUCTURE,
+    "guided_decoding": _STRUCTURE,
 }

@@ -1,11 +1,13 @@
 """cake's protocol: OpenAI's chat under another path, whatever model is named."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from loadstone.server.exchange import respond
 from loadstone.server.openai.chat import ChatExchange
+from loadstone.server.openai.errors import error_body
+from loadstone.server.routing import Routes
 
-router = APIRouter()
+router = Routes("cake", error_body)
 
 
 @router.post("/api/v1/chat/completions")

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
@@ -18,16 +18,18 @@ from loadstone.server.limits import MAX_CONCURRENT_BODY_BYTES
 from loadstone.server.service import Outputs, Service, service_of
 from loadstone.server.wire import Json, json_response
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-
 
 class Exchange(Protocol):
     """One checked HTTP request: what it asks of the engine, and how its protocol words the results."""
 
     requests: Sequence[Request]
     stream: bool
+    """Whether the reply is a stream."""
+    media_type: str = "text/event-stream; charset=utf-8"
+    keep_alive: str = ": keep-alive\n\n"
+    """Sent when a stream has been silent for some seconds."""
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json | list[Any]:
         """The reply when there is no stream, from one output per request, in their order."""
 
     def opening(self) -> str:
@@ -40,12 +42,13 @@ class Exchange(Protocol):
         """The stream's last text."""
 
 
-async def respond(http: HttpRequest, translate: Callable[[Service, Json], Exchange]) -> Response:
+async def respond(http: HttpRequest, translate: Callable[[Service, Json], Exchange | Response]) -> Response:
     """`translate` runs in a worker thread, so a long prompt does not hold up other clients' streams."""
     service, body = service_of(http), await read_body(http)
     # Tokenising takes hundreds of times a text's size in memory, so large ones take turns.
     async with service.large_body_turn if len(body) > MAX_CONCURRENT_BODY_BYTES else contextlib.nullcontext():
-        return _Reply(http, await asyncio.to_thread(lambda: translate(service, json_object(body))))
+        translated = await asyncio.to_thread(lambda: translate(service, json_object(body)))
+    return translated if isinstance(translated, Response) else _Reply(http, translated)
 
 
 class _Reply(Response):
@@ -79,7 +82,8 @@ class _Reply(Response):
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", self._exchange.media_type.encode()), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(self._exchange.opening())
         failure = None
         try:

@@ -12,11 +12,16 @@ from loadstone.errors import GenerationError, LoadstoneError, RequestError
 
 class Failure(LoadstoneError):
     def __init__(
-        self, status: int, message: str, param: str | None = None, headers: Mapping[str, str] | None = None
+        self,
+        status: int,
+        message: str,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        cause: LoadstoneError | None = None,
     ) -> None:
         # A message may quote the request, and strict JSON parsers refuse a lone surrogate.
         super().__init__(message.encode(errors="backslashreplace").decode())
-        self.status, self.param, self.headers = int(status), param, headers
+        self.status, self.param, self.headers, self.cause = int(status), param, headers, cause
 
 
 def failure_of(error: Exception, http: Request) -> Failure:
@@ -24,7 +29,7 @@ def failure_of(error: Exception, http: Request) -> Failure:
         case Failure():
             return error
         case RequestError():
-            return Failure(HTTPStatus.BAD_REQUEST, str(error), error.param)
+            return Failure(HTTPStatus.BAD_REQUEST, str(error), error.param, cause=error)
         case GenerationError() if http.app.state.service.engine.failure:
             return Failure(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
         case GenerationError():

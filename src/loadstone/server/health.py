@@ -2,12 +2,14 @@
 
 from http import HTTPStatus
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from loadstone.server.failures import Failure
+from loadstone.server.openai.errors import error_body
+from loadstone.server.routing import Routes
 from loadstone.server.service import service_of
 
-router = APIRouter()
+router = Routes("Operations", error_body)
 
 
 @router.get("/health")

@@ -4,27 +4,32 @@ import asyncio
 import ipaddress
 import logging
 import socket
-from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from types import FrameType
 
 import uvicorn
 
 from loadstone.checkpoint import printable
-from loadstone.engine.engine import Engine
-from loadstone.server.address import authority, listen
+from loadstone.engine.settings import EngineSettings
+from loadstone.progress import Progress
+from loadstone.server.address import authority, bind, listen
 from loadstone.server.app import create_app
-from loadstone.server.service import Service
+from loadstone.server.service import Service, load_service
+from loadstone.server.settings import ServerSettings
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_HEAR_OF_SHUTDOWN = 1.0
 
 
-def serve(engine: Engine, sock: socket.socket, model_names: Sequence[str]) -> None:
-    """Answer on a socket from `bind`. Ctrl-C or SIGTERM closes the engine and the socket, and returns."""
-    with sock:
+def serve(model: EngineSettings, settings: ServerSettings, loading: AbstractContextManager[Progress]) -> None:
+    """Load the model and answer until Ctrl-C or SIGTERM."""
+    # Bound first, so that a port in use is reported before a long download.
+    with bind(settings.host, settings.port) as sock:
+        with loading as progress:
+            service = load_service(model, settings, progress)
         listen(sock)
-        Server(Service(engine, model_names), sock).run([sock])
+        Server(service, sock).run([sock])
 
 
 class Server(uvicorn.Server):

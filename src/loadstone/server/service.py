@@ -8,12 +8,16 @@ from http import HTTPStatus
 
 from fastapi import Request as HttpRequest
 
+from loadstone.diagnosis.checking import Report, load_and_report
 from loadstone.engine.engine import Engine
 from loadstone.engine.outputs import RequestOutput
 from loadstone.engine.requests import Request
+from loadstone.engine.settings import EngineSettings
 from loadstone.errors import GenerationError
+from loadstone.progress import Progress, no_progress
 from loadstone.server.failures import Failure
 from loadstone.server.limits import MAX_OPEN_SEQUENCES
+from loadstone.server.settings import ServerSettings
 
 
 class Outputs:
@@ -43,18 +47,28 @@ class Outputs:
 
 
 class Service:
-    def __init__(self, engine: Engine, model_names: Sequence[str]) -> None:
-        self.engine, self.model_names = engine, tuple(model_names)
+    def __init__(self, engine: Engine, settings: ServerSettings, report: Report) -> None:
+        self.engine, self.settings, self.report = engine, settings, report
+        self.model_names = tuple(settings.served_model_name) or (str(engine.settings.model),)
+        self.sampling_defaults = {**engine.sampling_defaults, **settings.request_defaults}
+        """Arguments for SamplingParams, where a request leaves them out."""
         self.model_name = self.model_names[0]
         """The name that replies give."""
         self.started = int(time.time())
         self.open_sequences = 0
         self.large_body_turn = asyncio.Lock()
 
-    def require_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            message = f"The model {name!r:.200} does not exist. This server has: {', '.join(self.model_names)}."
+    def require_model(self, name: str | None) -> str | None:
+        """The adapter of that name, or None for the model itself."""
+        adapters = self.engine.requests.adapters
+        if name in adapters:
+            return name
+        if name and name not in self.model_names and not self.settings.any_model_name:
+            known = ", ".join([*self.model_names, *adapters])
+            fix = "Use one of those, or add this name to --served-model-name."
+            message = f"The model {name!r:.200} does not exist. This server has: {known}. {fix}"
             raise Failure(HTTPStatus.NOT_FOUND, message, "model")
+        return None
 
     @contextlib.contextmanager
     def generating(self, requests: Sequence[Request], stream: bool) -> Iterator[Outputs]:
@@ -74,6 +88,11 @@ class Service:
         finally:
             self.open_sequences -= sequences
             self.engine.cancel(requests)
+
+
+def load_service(model: EngineSettings, settings: ServerSettings, progress: Progress = no_progress) -> Service:
+    engine, report = load_and_report(model, progress)
+    return Service(engine, settings, report)
 
 
 def service_of(http: HttpRequest) -> Service:

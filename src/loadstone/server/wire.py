@@ -12,9 +12,14 @@ Json = dict[str, Any]
 _ENCODER = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":"))
 
 
-def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_text(value: object) -> str:
+    return _ENCODER.encode(value)
+
+
+def json_response(body: Json | list[Any], status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(_ENCODER.encode(body), status, headers, media_type="application/json")
 
 
-def event(data: Json) -> str:
-    return f"data: {_ENCODER.encode(data)}\n\n"
+def event(data: Json, name: str | None = None) -> str:
+    line = f"data: {_ENCODER.encode(data)}\n\n"
+    return f"event: {name}\n{line}" if name else line

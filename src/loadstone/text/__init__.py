@@ -2,6 +2,7 @@
 
 from loadstone.text.chat import chat_turn_end, encode_chat
 from loadstone.text.load import load_tokenizer, tokenizer_of
+from loadstone.text.reasoning import Reasoning, reasoning_after
 from loadstone.text.stream import TextStream
 from loadstone.text.template import check_template
 from loadstone.text.tokenizer import (
@@ -17,6 +18,7 @@ from loadstone.text.tokenizer import (
 from loadstone.text.turn_end import TurnEnd
 
 __all__ = [
+    "Reasoning",
     "TextStream",
     "Tokenizer",
     "TurnEnd",
@@ -28,6 +30,7 @@ __all__ = [
     "fewest_tokens",
     "load_tokenizer",
     "longest_token_chars",
+    "reasoning_after",
     "template_origin",
     "token_bytes",
     "tokenizer_of",

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from loadstone.engine.outputs import CompletionOutput, RequestOutput
 from loadstone.errors import RequestError
@@ -11,13 +11,15 @@ from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
 from loadstone.server.openai.envelope import Envelope
+from loadstone.server.openai.errors import error_body
 from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from loadstone.server.openai.unsupported import without_unsupported
+from loadstone.server.routing import Routes
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
-router = APIRouter()
+router = Routes("OpenAI", error_body)
 
 
 @router.post("/v1/chat/completions")

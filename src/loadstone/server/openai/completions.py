@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from loadstone.engine.engine import Engine
 from loadstone.engine.outputs import CompletionOutput, Logprobs, RequestOutput
@@ -16,15 +16,17 @@ from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
 from loadstone.server.limits import MAX_PROMPT_SCORES, MAX_SEQUENCES_PER_REQUEST
 from loadstone.server.openai.envelope import Envelope
+from loadstone.server.openai.errors import error_body
 from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.logprobs import completion_logprobs, prompt_logprobs
 from loadstone.server.openai.unsupported import without_unsupported
+from loadstone.server.routing import Routes
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
 _DEFAULT_MAX_TOKENS = 16
 
-router = APIRouter()
+router = Routes("OpenAI", error_body)
 
 
 @router.post("/v1/completions")

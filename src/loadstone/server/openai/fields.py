@@ -104,6 +104,9 @@ class GenerationFields(SamplingFields):
                 f"and {name} asks for {wanted} more. Shorten the prompt, or lower {name} to "
                 f"{engine.max_model_len - length}.",
                 name,
+                context=engine.max_model_len,
+                prompt_tokens=length,
+                answer_tokens=wanted,
             )
         return engine.requests.request(prompt, params)
 

@@ -1,11 +1,13 @@
 """Lists the names under which the model is served."""
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
+from loadstone.server.openai.errors import error_body
+from loadstone.server.routing import Routes
 from loadstone.server.service import Service, service_of
 from loadstone.server.wire import Json, json_response
 
-router = APIRouter()
+router = Routes("OpenAI", error_body)
 
 
 @router.get("/v1/models")
