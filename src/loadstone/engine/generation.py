@@ -24,7 +24,7 @@ class Generation:
         self.sequences = [Sequence(request, choice) for choice in range(request.params.n)]
         self._choices = [_Choice(request, index, tokenizer) for index in range(request.params.n)]
         self._unfinished = request.params.n
-        self._metrics = RequestMetrics(arrival_time=time.time())
+        self.metrics = RequestMetrics(arrival_time=time.time())
         self._prompt_logprobs: list[Logprobs | None] = [None]
 
     @property
@@ -39,10 +39,12 @@ class Generation:
         choice = self._choices[index]
         news = choice.add(drawn.token_id, self._logprobs(drawn.ratings) if drawn.ratings else None)
         self._unfinished -= news.finished()
-        if self._metrics.first_token_time is None:
-            self._metrics.first_token_time = time.time()
+        if self.metrics.first_token_time is None:
+            times = (each.scheduled_time for each in self.sequences if each.scheduled_time is not None)
+            self.metrics.first_scheduled_time = min(times, default=None)
+            self.metrics.first_token_time = time.time()
         if self.finished:
-            self._metrics.finished_time = time.time()
+            self.metrics.finished_time = time.time()
         if self._stream:
             self._tell([news])
         elif self.finished:
@@ -59,7 +61,7 @@ class Generation:
             prompt_logprobs=self._prompt_logprobs if scored else None,
             outputs=outputs,
             finished=self.finished,
-            metrics=replace(self._metrics),
+            metrics=replace(self.metrics),
             num_cached_tokens=self.sequences[0].cached_prompt_tokens or 0,
         )
         self.listener(output)

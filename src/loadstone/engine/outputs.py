@@ -38,6 +38,7 @@ class RequestMetrics:
     """Times on `time.time()`'s clock."""
 
     arrival_time: float
+    first_scheduled_time: float | None = None
     first_token_time: float | None = None
     finished_time: float | None = None
 

@@ -14,6 +14,8 @@ class Sequence:
 
         self.sampler_memory: float | None = None
 
+        self.scheduled_time: float | None = None
+        """When it first joined a step, on `time.time()`'s clock."""
         self.computed = 0
         """How many tokens have their state in the cache."""
         self.cached_prompt_tokens: int | None = None
