@@ -131,5 +131,8 @@ class Cache:
 
 
 def _setting(sequence: Sequence) -> bytes:
-    """All that a sequence's state depends on, beside its own tokens."""
-    return hashlib.sha256(bytes([sequence.is_long]) + sequence.encoder_tokens.tobytes()).digest()
+    """All that a sequence's state depends on, beside its own tokens, and who may share it."""
+    request = sequence.request
+    salt = hashlib.sha256(request.cache_salt.encode(errors="surrogatepass")).digest()
+    of_fixed_size = bytes([sequence.is_long]) + request.adapter.to_bytes(8) + salt
+    return hashlib.sha256(of_fixed_size + sequence.encoder_tokens.tobytes()).digest()

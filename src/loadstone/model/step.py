@@ -30,6 +30,8 @@ class Piece:
     """How many tokens the encoder reads for this sequence."""
     is_long: bool = False
     """Whether the sequence is longer than `ModelSpec.long_after`."""
+    adapter: int = 0
+    """The number of the adapter that these tokens go through, or 0 for none."""
 
 
 @dataclass(frozen=True, slots=True)
