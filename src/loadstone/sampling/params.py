@@ -47,6 +47,39 @@ class SamplingParams:
     guided_decoding: StructuredOutputsParams | None = None
     """vLLM's older name for it, which is moved there."""
 
+    repetition_penalty_range: int = 0
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    custom_token_bans: Sequence[int] | None = None
+    no_repeat_ngram_size: int = 0
+    dry_multiplier: float = 0.0
+    dry_base: float = 1.75
+    dry_allowed_length: int = 2
+    dry_range: int = 0
+    dry_sequence_breakers: Sequence[str] | None = None
+    dry_sequence_breaker_ids: Sequence[int] | None = None
+    dry_max_ngram: int = 12
+    dry_max_occurrences: int = 8
+    dry_early_exit_match_len: int = 8
+    dynatemp_min: float = 0.0
+    dynatemp_max: float = 0.0
+    dynatemp_exponent: float = 1.0
+    temperature_last: bool = False
+    nsigma: float = 0.0
+    top_a: float = 0.0
+    tfs: float = 1.0
+    eta_cutoff: float = 0.0
+    epsilon_cutoff: float = 0.0
+    typical_p: float = 1.0
+    smoothing_factor: float = 0.0
+    smoothing_curve: float = 1.0
+    xtc_threshold: float = 0.1
+    xtc_probability: float = 0.0
+    skew: float = 0.0
+    mirostat_mode: int = 0
+    mirostat_tau: float = 0.0
+    mirostat_eta: float = 0.0
+    sampler_priority: Sequence[int | str] | None = None
+
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):
             self.stop = [self.stop]

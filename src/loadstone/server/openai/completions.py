@@ -48,9 +48,9 @@ class CompletionFields(GenerationFields):
 class CompletionExchange(Exchange):
     def __init__(self, service: Service, body: Json) -> None:
         engine, fields = service.engine, checked(CompletionFields, without_unsupported(body))
-        service.require_model(fields.model)
+        adapter = service.require_model(fields.model)
         with fields.naming_own_fields():
-            params = _params(engine, fields)
+            params = _params(service, fields)
             kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
             prompts = [
                 engine.requests.text_prompt(given, fields.add_special_tokens, keep_last=kept)
@@ -58,10 +58,11 @@ class CompletionExchange(Exchange):
                 else engine.requests.token_prompt(given, keep_last=kept)
                 for given in _prompts(fields)
             ]
-            self.requests, self.stream = [fields.request(engine, prompt, params) for prompt in prompts], fields.stream
+            self.requests = [fields.request(engine, prompt, params, adapter) for prompt in prompts]
+        self.stream = fields.stream
         _require_few_scores(engine, prompts, params)
-        self._envelope = Envelope("cmpl", "text_completion", service.model_name, fields)
-        self._fields, self._tokenizer = fields, engine.tokenizer
+        self._envelope = Envelope("cmpl", "text_completion", adapter or service.model_name, fields)
+        self._fields, self._tokenizer, self._as_ids = fields, engine.tokenizer, fields.tokens_as_ids(service)
         self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, the length of the tokens in its log-probabilities so far."""
@@ -101,7 +102,9 @@ class CompletionExchange(Exchange):
             "stop_reason": answer.stop_reason,
         }
         if fields.logprobs is not None:
-            choice["logprobs"] = completion_logprobs(self._tokenizer, token_ids, positions, fields.logprobs, offset)
+            choice["logprobs"] = completion_logprobs(
+                self._tokenizer, token_ids, positions, fields.logprobs, offset, self._as_ids
+            )
             self._offsets[index] += sum(map(len, choice["logprobs"]["tokens"]))
         if (top := fields.prompt_logprobs) is not None:
             choice["prompt_logprobs"] = prompt_logprobs(output.prompt_token_ids, output.prompt_logprobs or (), top)
@@ -110,11 +113,11 @@ class CompletionExchange(Exchange):
         return choice
 
 
-def _params(engine: Engine, fields: CompletionFields) -> SamplingParams:
+def _params(service: Service, fields: CompletionFields) -> SamplingParams:
     max_tokens = _DEFAULT_MAX_TOKENS if fields.token_limit is None else fields.token_limit
     if fields.only_echoes:
         max_tokens = 1  # The engine always makes a token. It is dropped from the reply.
-    params = fields.sampling_params(engine, logprobs=fields.logprobs, max_tokens=max_tokens)
+    params = fields.sampling_params(service, logprobs=fields.logprobs, max_tokens=max_tokens)
     if fields.echo and fields.logprobs is not None:
         counts = (fields.logprobs, fields.prompt_logprobs or 0)
         params.prompt_logprobs = -1 if -1 in counts else max(counts)

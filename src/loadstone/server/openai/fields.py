@@ -10,6 +10,7 @@ from loadstone.engine.requests import ContextOverflowError, Prompt, Request
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
 from loadstone.server.body import Fields
+from loadstone.server.service import Service
 
 
 class StreamOptions(Fields):
@@ -50,11 +51,17 @@ class GenerationFields(SamplingFields):
     logit_bias: dict[Any, Any] | None = None
     truncate_prompt_tokens: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
+    cache_salt: str = ""
     user: str | None = None
 
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+    def tokens_as_ids(self, service: Service) -> bool:
+        asked = self.return_tokens_as_token_ids
+        return service.settings.return_tokens_as_token_ids if asked is None else asked
 
     def own_names(self) -> dict[str, str]:
         """The fields that the engine knows under other names, by those names."""
@@ -70,9 +77,10 @@ class GenerationFields(SamplingFields):
             # Messages about other fields may quote the request, and "prompt" is also a plain word.
             if error.param in ("logprobs", "max_tokens", "min_tokens"):
                 message = re.sub(r"\b(logprobs|max_tokens)\b", lambda word: names.get(word[0], word[0]), message)
-            raise RequestError(message, names.get(error.param or "", error.param)) from None
+            error.args, error.param = (message,), names.get(error.param or "", error.param)
+            raise
 
-    def sampling_params(self, engine: Engine, **decided: Any) -> SamplingParams:
+    def sampling_params(self, service: Service, **decided: Any) -> SamplingParams:
         """`decided` comes first, then the request's fields, then the model's defaults."""
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
@@ -81,7 +89,7 @@ class GenerationFields(SamplingFields):
             given["max_tokens"] = self.token_limit
         if self.logit_bias:
             given["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
-        return SamplingParams(**{"max_tokens": None, **engine.sampling_defaults, **given, **decided})
+        return SamplingParams(**{"max_tokens": None, **service.sampling_defaults, **given, **decided})
 
     def prompt_tokens_kept(self, engine: Engine, default_room: int = 1) -> int | None:
         kept = self.truncate_prompt_tokens
@@ -94,21 +102,27 @@ class GenerationFields(SamplingFields):
             )
         return kept
 
-    def request(self, engine: Engine, prompt: Prompt, params: SamplingParams) -> Request:
-        """The engine would cut an answer that does not fit, but a client that names a length relies on it."""
-        length, wanted = len(prompt.token_ids), max(self.token_limit or 0, params.min_tokens)
-        if length + wanted > engine.max_model_len:
-            name = "max_tokens" if wanted == self.token_limit else "min_tokens"
-            raise ContextOverflowError(
-                f"This model's maximum context length is {engine.max_model_len} tokens, but the prompt has {length} "
-                f"and {name} asks for {wanted} more. Shorten the prompt, or lower {name} to "
-                f"{engine.max_model_len - length}.",
-                name,
-                context=engine.max_model_len,
-                prompt_tokens=length,
-                answer_tokens=wanted,
-            )
-        return engine.requests.request(prompt, params)
+    def require_room(self, engine: Engine, prompt: Prompt) -> None:
+        require_room(engine, prompt, self.token_limit)
+        require_room(engine, prompt, self.min_tokens, "min_tokens")
+
+    def request(self, engine: Engine, prompt: Prompt, params: SamplingParams, adapter: str | None = None) -> Request:
+        self.require_room(engine, prompt)
+        return engine.requests.request(prompt, params, adapter, self.cache_salt)
+
+
+def require_room(engine: Engine, prompt: Prompt, wanted: int | None, name: str = "max_tokens") -> None:
+    """The engine would cut an answer that does not fit, but a client that names a length relies on it."""
+    length, context = len(prompt.token_ids), engine.max_model_len
+    if wanted and length + wanted > context:
+        raise ContextOverflowError(
+            f"This model's maximum context length is {context} tokens, but the prompt has {length} and {name} asks "
+            f"for {wanted} more. Shorten the prompt, or lower {name} to {context - length}.",
+            name,
+            context=context,
+            prompt_tokens=length,
+            answer_tokens=wanted,
+        )
 
 
 def _token_id(key: str) -> int:

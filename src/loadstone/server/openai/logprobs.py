@@ -11,10 +11,10 @@ from loadstone.text import Tokenizer, token_bytes
 _LOWEST = -9999.0
 
 
-def chat_logprobs(tokenizer: Tokenizer, answer: CompletionOutput, top: int) -> Json:
+def chat_logprobs(tokenizer: Tokenizer, answer: CompletionOutput, top: int, as_ids: bool = False) -> Json:
     def entry(token_id: int, rated: Logprob) -> Json:
-        data = token_bytes(tokenizer, token_id)
-        return {"token": data.decode(errors="replace"), "logprob": _finite(rated), "bytes": list(data)}
+        data = list(token_bytes(tokenizer, token_id))
+        return {"token": _name(tokenizer, token_id, as_ids), "logprob": _finite(rated), "bytes": data}
 
     content = [
         {**entry(token_id, position[token_id]), "top_logprobs": [entry(*each) for each in _best(position, top)]}
@@ -24,12 +24,17 @@ def chat_logprobs(tokenizer: Tokenizer, answer: CompletionOutput, top: int) -> J
 
 
 def completion_logprobs(
-    tokenizer: Tokenizer, token_ids: Sequence[int], positions: Sequence[Logprobs | None], top: int, offset: int
+    tokenizer: Tokenizer,
+    token_ids: Sequence[int],
+    positions: Sequence[Logprobs | None],
+    top: int,
+    offset: int,
+    as_ids: bool,
 ) -> Json:
     """`offset` is the length of the tokens that earlier chunks have listed."""
 
     def text(token_id: int) -> str:
-        return token_bytes(tokenizer, token_id).decode(errors="replace")
+        return _name(tokenizer, token_id, as_ids)
 
     def alternatives(token_id: int, position: Logprobs) -> dict[str, float]:
         by_text: dict[str, float] = {}
@@ -57,6 +62,10 @@ def prompt_logprobs(token_ids: Sequence[int], positions: Sequence[Logprobs | Non
 
     pairs = zip(token_ids, positions, strict=True)
     return [entries(token_id, position) if position else None for token_id, position in pairs]
+
+
+def _name(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
+    return f"token_id:{token_id}" if as_id else token_bytes(tokenizer, token_id).decode(errors="replace")
 
 
 def _best(position: Logprobs, count: int, also: int | None = None) -> list[tuple[int, Logprob]]:

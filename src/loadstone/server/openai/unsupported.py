@@ -7,11 +7,7 @@ from loadstone.server.wire import Json
 
 # For each feature that is missing: its fields, and the values besides null with which they ask for nothing.
 _MISSING: dict[str, dict[str, tuple[Any, ...]]] = {
-    "tool calls are not supported": {
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "functions": ([],),
-        "function_call": ("none", "auto"),
+    "the server runs no tools of its own": {
         "web_search_options": (),
     },
     "structured output is not supported": {
@@ -27,8 +23,6 @@ _MISSING: dict[str, dict[str, tuple[Any, ...]]] = {
     },
     "searching among answers is not supported": {"best_of": (1,), "use_beam_search": (False,), "length_penalty": (1,)},
     "filling in the middle is not supported": {"suffix": ("",)},
-    "the template is chosen when the server starts, with --chat-template": {"chat_template": ()},
-    "the template's variables go in chat_template_kwargs": {"documents": ([],), "reasoning_effort": ()},
     "only text is supported": {"modalities": (["text"],), "audio": (), "prompt_embeds": ()},
     "this server calls it repetition_penalty": {"repeat_penalty": (1,)},
     "this server calls it max_tokens": {"n_predict": (-1,)},
@@ -59,11 +53,8 @@ _MISSING: dict[str, dict[str, tuple[Any, ...]]] = {
         "xtc_probability": (0,),
     },
     "that option is not supported": {
-        "cache_salt": (),
-        "include_reasoning": (True,),
         "lora": ([],),
         "repetition_detection": (),
-        "return_tokens_as_token_ids": (False,),
         "thinking_token_budget": (),
         "truncation_side": ("left",),
         "verbosity": ("medium",),
