@@ -8,16 +8,19 @@ if TYPE_CHECKING:
     from loadstone.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from loadstone.errors import CheckpointError, LoadstoneError
     from loadstone.sampling.params import SamplingParams
+    from loadstone.sampling.structured import GuidedDecodingParams, StructuredOutputsParams
     from loadstone.text import load_tokenizer
 
 __all__ = [
     "LLM",
     "CheckpointError",
     "CompletionOutput",
+    "GuidedDecodingParams",
     "LoadstoneError",
     "Logprob",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "load_tokenizer",
 ]
 
@@ -26,10 +29,12 @@ _HOMES = {
     "LLM": "engine.llm",
     "CheckpointError": "errors",
     "CompletionOutput": "engine.outputs",
+    "GuidedDecodingParams": "sampling.structured",
     "LoadstoneError": "errors",
     "Logprob": "engine.outputs",
     "RequestOutput": "engine.outputs",
     "SamplingParams": "sampling.params",
+    "StructuredOutputsParams": "sampling.structured",
     "load_tokenizer": "text",
 }
 
