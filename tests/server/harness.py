@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import threading
 import time
 from concurrent.futures import Future
@@ -13,9 +14,10 @@ from loadstone.engine.settings import EngineSettings
 from loadstone.sampling import sample
 from loadstone.sampling.draw import Draw
 from loadstone.server.address import bind
-from loadstone.server.running import Server
+from loadstone.server.running import Server, grpc_listening
 from loadstone.server.service import load_service
 from loadstone.server.settings import ServerSettings
+from loadstone.server.tls import tls_context
 
 CONTEXT = 256
 NAME, ALIAS = "maker/tiny", "other"
@@ -25,7 +27,8 @@ PATIENCE = 60
 
 
 class Served:
-    def __init__(self, service, port):
+    def __init__(self, service, server, port):
+        self.server = server
         self.service, self.engine, self.port = service, service.engine, port
         self.url = url = f"http://127.0.0.1:{port}"
         self.web = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
@@ -50,7 +53,8 @@ def serving(folder, server=None, **settings):
     model = EngineSettings(**{"model": folder, "max_model_len": CONTEXT, "threads": 1, **settings})
     service = load_service(model, ServerSettings(**{"served_model_name": [NAME, ALIAS], **(server or {})}))
     with bind("127.0.0.1", 0) as sock:
-        server, served = Server(service, sock), Served(service, sock.getsockname()[1])
+        server = Server(service, sock, tls_context(service.settings), grpc_listening(service.settings))
+        served = Served(service, server, sock.getsockname()[1])
         thread = threading.Thread(target=server.run, args=([sock],), daemon=True)
         thread.start()
         try:
@@ -58,7 +62,7 @@ def serving(folder, server=None, **settings):
             with served.web, served.client:
                 yield served
         finally:
-            server.should_exit = True
+            server.handle_exit(signal.SIGINT, None)
             thread.join()
 
 

@@ -16,10 +16,14 @@ from loadstone.engine.scheduler import Batch, Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import GenerationError
-from loadstone.sampling.draw import Answer, Failed
+from loadstone.sampling.draw import Answer, Drawn, Failed
 from loadstone.text import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+Observer = Callable[[Batch, list[tuple[Generation, Sequence]]], None]
+"""Called in the engine's thread after each step, with the answers that gained a token."""
 
 
 class Engine:
@@ -40,6 +44,7 @@ class Engine:
         self.sampling_defaults, self.max_model_len = sampling_defaults, max_model_len
         self.failure: GenerationError | None = None
         """Set for good when the engine has died or was closed."""
+        self.observer: Observer | None = None
         self._executor, self._new_scheduler = executor, new_scheduler
         self._start_afresh()
         _engines.add(self)
@@ -52,6 +57,11 @@ class Engine:
         self._arrived: list[Generation] = []
         self._dropped: deque[Generation] = deque()
         self._in_step: frozenset[Request] = frozenset()
+
+    @property
+    def waiting(self) -> int:
+        """How many answers have no place in the batch yet."""
+        return len(self.scheduler.waiting) + sum(len(generation.sequences) for generation in self._arrived)
 
     def submit(self, requests: Iterable[Request], listener: Listener, stream: bool) -> None:
         """Queue these together. With `stream`, the listener hears of each token; without, of each whole result."""
@@ -126,29 +136,39 @@ class Engine:
             self._executor.set_interrupted(True)
 
     def _deliver(self, batch: Batch, answers: list[Answer]) -> None:
-        rows = iter(answers)
+        rows, grown = iter(answers), []
         for sequence, piece in zip(batch.sequences, batch.pieces, strict=True):
-            first = sequence.next_output
+            first, length, generation = sequence.next_output, sequence.length, self._open.get(sequence.request)
             self.scheduler.advance(sequence, piece)
             for position in range(first, sequence.next_output):
                 self._accept(sequence, position, next(rows))
+            if generation and sequence.length > length:
+                grown.append((generation, sequence))
+        if self.observer:
+            self.observer(batch, grown)
 
     def _accept(self, sequence: Sequence, position: int, answer: Answer) -> None:
         generation = self._open.get(sequence.request)
         if generation is None:
             return
-        if isinstance(answer, Failed):
+        try:
+            if isinstance(answer, Failed):
+                raise answer.kind(answer.reason)
+            if position + 1 < sequence.prompt_length:
+                generation.add_prompt_score(answer)
+            else:
+                self._add_token(generation, sequence, answer)
+        except GenerationError as error:
             self.cancel([sequence.request])
-            generation.listener(answer.kind(answer.reason))
-        elif position + 1 < sequence.prompt_length:
-            generation.add_prompt_score(answer)
-        else:
-            sequence.append(answer.token_id)
-            sequence.sampler_memory = answer.memory
-            if generation.add_token(sequence.choice, answer):
-                self.scheduler.remove(sequence)
-            if generation.finished:
-                self._open.pop(sequence.request, None)
+            generation.listener(error)
+
+    def _add_token(self, generation: Generation, sequence: Sequence, drawn: Drawn) -> None:
+        sequence.append(drawn.token_id)
+        sequence.sampler_memory = drawn.memory
+        if generation.add_token(sequence.choice, drawn):
+            self.scheduler.remove(sequence)
+        if generation.finished:
+            self._open.pop(sequence.request, None)
 
     def _fail_all(self, error: GenerationError) -> None:
         with self._lock:

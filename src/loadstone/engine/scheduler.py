@@ -1,5 +1,6 @@
 """Decides what each step computes. First come, first served; prompts and decoding share one token budget."""
 
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -127,6 +128,7 @@ class Scheduler:
         if sequence.cached_prompt_tokens is None:
             encoded = 0 if sequence.awaits_encoder else len(sequence.encoder_tokens)
             sequence.cached_prompt_tokens = sequence.computed + encoded
+            sequence.scheduled_time = time.time()
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
@@ -136,12 +138,15 @@ class Scheduler:
         end = min(sequence.length, start + batch.tokens_left, sequence.next_output + batch.outputs_left)
         asks = [sequence.ask_at(position) for position in range(sequence.next_output, end)]
         tables, encoded = self.cache.tables_up_to(sequence, end), len(sequence.encoder_tokens)
+        adapter = sequence.request.adapter
         if sequence.awaits_encoder:
-            batch.encodings.append(Piece(tuple(sequence.encoder_tokens.tolist()), 0, tables, 0, encoded))
+            batch.encodings.append(
+                Piece(tuple(sequence.encoder_tokens.tolist()), 0, tables, 0, encoded, adapter=adapter)
+            )
             batch.filling.update(self.cache.encoder_keys(sequence))
         tokens = tuple(sequence.tokens[start:end].tolist())
         batch.sequences.append(sequence)
-        batch.pieces.append(Piece(tokens, start, tables, len(asks), encoded, sequence.is_long))
+        batch.pieces.append(Piece(tokens, start, tables, len(asks), encoded, sequence.is_long, adapter))
         batch.asks += asks
         batch.filling.update(self.cache.keys(sequence, start, end))
         batch.tokens_left -= end - start

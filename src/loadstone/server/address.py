@@ -1,7 +1,10 @@
 """The socket that the server listens on."""
 
+import contextlib
 import errno
 import socket
+from collections.abc import Iterator
+from pathlib import Path
 
 from loadstone.checkpoint import printable
 from loadstone.checks import whole
@@ -33,6 +36,21 @@ def bind(host: str, port: int) -> socket.socket:
         sock.close()
         raise _refusal(host.strip("[]"), port, error) from None
     return sock
+
+
+@contextlib.contextmanager
+def bind_file(path: str) -> Iterator[socket.socket]:
+    """A Unix socket, whose file is removed afterwards."""
+    with socket.socket(socket.AF_UNIX) as sock:
+        try:
+            sock.bind(path)
+        except OSError as error:
+            fix = "Give --uds a short path in a folder that exists. If no server uses a file there, remove it."
+            raise SettingsError(f"Cannot listen on {printable(path)}: {error.strerror or error}. {fix}") from None
+        try:
+            yield sock
+        finally:
+            Path(path).unlink(missing_ok=True)
 
 
 def listen(sock: socket.socket) -> None:

@@ -1,16 +1,21 @@
 """Puts the protocols' routes together."""
 
+import functools
 import importlib
 import importlib.util
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
+from loadstone.checkpoint import printable
 from loadstone.errors import LoadstoneError
-from loadstone.server.failures import failure_of
+from loadstone.server.doorway import Doorway
+from loadstone.server.failures import Failure, failure_of
 from loadstone.server.openai import chat
-from loadstone.server.routing import Routes
+from loadstone.server.openapi import openapi_of
+from loadstone.server.routing import Routes, path_of
 from loadstone.server.service import Service
+from loadstone.server.wire import json_response
 
 _PROTOCOLS = [
     *("openai.chat", "openai.completions", "openai.responses", "openai.models", "openai.tokens", "anthropic"),
@@ -18,20 +23,41 @@ _PROTOCOLS = [
 ]
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    app.state.service = service
+_NOT_GENERATION = ("/embed", "/score", "/rerank", "/classify", "/pooling", "/audio/", "/image")
+
+
+def create_app(service: Service, is_local: bool) -> FastAPI:
     names = [f"loadstone.server.{name}" for name in _PROTOCOLS]
     modules = [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
     protocols: list[Routes] = [module.router for module in modules if hasattr(module, "router")]
     by_path = {getattr(route, "path", ""): protocol for protocol in protocols for route in protocol.routes}
 
-    async def error_response(http: Request, error: Exception) -> Response:
-        protocol = getattr(http.state, "protocol", None) or by_path.get(http.scope["path"], chat.router)
-        return protocol.error_response(failure_of(error, http))
+    def refuse(http: Request, failure: Failure) -> Response:
+        protocol: Routes = getattr(http.state, "protocol", None) or by_path.get(path_of(http), chat.router)
+        return protocol.error_response(failure)
 
+    async def on_error(http: Request, error: Exception) -> Response:
+        return refuse(
+            http, _no_route(http, error) if isinstance(error, HTTPException) else failure_of(error, service.engine)
+        )
+
+    app = FastAPI(openapi_url=None, root_path=service.settings.root_path.rstrip("/"))
+    app.state.service = service
     for protocol in protocols:
         app.include_router(protocol)
     for kind in (LoadstoneError, HTTPException, Exception):
-        app.add_exception_handler(kind, error_response)
+        app.add_exception_handler(kind, on_error)
+    app.add_middleware(Doorway, service, is_local, refuse)
+    spec = functools.cache(lambda: openapi_of(app, protocols, bool(service.settings.api_key)))
+    app.add_api_route("/openapi.json", lambda: json_response(spec()), include_in_schema=False)
     return app
+
+
+def _no_route(http: Request, error: HTTPException) -> Failure:
+    path, fix = http.scope["path"], "OpenAI clients need a base URL that ends in /v1. /docs lists the routes."
+    if allowed := (error.headers or {}).get("Allow"):
+        fix = f"Use {allowed}."
+    elif any(part in path for part in _NOT_GENERATION):
+        fix = "This server only generates text."
+    message = f"There is no route {http.method} {printable(path)}. {fix}"
+    return Failure(error.status_code, message, headers=error.headers)

@@ -1,9 +1,11 @@
 """Reads a request's body as a JSON object, and checks it against a protocol's fields."""
 
+import asyncio
 import json
 import logging
+import math
 from http import HTTPStatus
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from fastapi import Request
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -11,6 +13,7 @@ from starlette.requests import ClientDisconnect
 
 from loadstone.checkpoint import printable
 from loadstone.errors import RequestError
+from loadstone.server import limits
 from loadstone.server.failures import Failure
 from loadstone.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
 from loadstone.server.wire import Json
@@ -41,21 +44,23 @@ FieldsT = TypeVar("FieldsT", bound=Fields)
 
 async def read_body(http: Request) -> bytes:
     _require_json_from_browsers(http)
-    body = bytearray()
+    _require_small(int(http.headers.get("content-length", 0)))
+    body, chunks = bytearray(), http.stream()
     try:
-        async for chunk in http.stream():
+        while chunk := await asyncio.wait_for(anext(chunks), limits.MAX_STALL_SECONDS):
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                message = f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
-                raise Failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+            _require_small(len(body))
     except ClientDisconnect:
         raise RequestError("The connection closed before the body was complete.") from None
+    except TimeoutError:
+        message = f"No more of the body came for {limits.MAX_STALL_SECONDS:g} seconds. Check its Content-Length."
+        raise Failure(HTTPStatus.REQUEST_TIMEOUT, message, headers={"Connection": "close"}) from None
     return bytes(body)
 
 
 def json_object(body: bytes) -> Json:
     try:
-        value = json.loads(body, parse_constant=_refuse_constant)
+        value = json.loads(body, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except ValueError as error:
@@ -78,6 +83,12 @@ def checked(fields: type[FieldsT], given: Json) -> FieldsT:
         raise RequestError(f"{name} {wanted}, but is {fault['input']!r:.80}.", name) from None
 
 
+def _require_small(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        message = f"The body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB. Send less at a time."
+        raise Failure(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+
+
 def _require_json_from_browsers(http: Request) -> None:
     """Any web page can post a form or plain text to any server, but JSON only to one that consents.
 
@@ -89,8 +100,10 @@ def _require_json_from_browsers(http: Request) -> None:
         raise Failure(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, message)
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number
 
 
 def _require_shallow(body: Json) -> None:

@@ -7,16 +7,20 @@ from typing import Any, Protocol
 
 from fastapi import Request as HttpRequest
 from fastapi import Response
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from loadstone.engine.outputs import RequestOutput
 from loadstone.engine.requests import Request
-from loadstone.errors import GenerationError
+from loadstone.errors import LoadstoneError
+from loadstone.server import limits
 from loadstone.server.body import json_object, read_body
 from loadstone.server.failures import Failure, failure_of
-from loadstone.server.limits import MAX_CONCURRENT_BODY_BYTES
-from loadstone.server.service import Outputs, Service, service_of
+from loadstone.server.outputs import Outputs
+from loadstone.server.service import Service, service_of
 from loadstone.server.wire import Json, json_response
+
+_MOST_IN_ONE_WRITE = 64
 
 
 class Exchange(Protocol):
@@ -26,8 +30,15 @@ class Exchange(Protocol):
     stream: bool
     """Whether the reply is a stream."""
     media_type: str = "text/event-stream; charset=utf-8"
-    keep_alive: str = ": keep-alive\n\n"
-    """Sent when a stream has been silent for some seconds."""
+    hears_tokens: bool = False
+    """Whether `news` is called even without a stream. Its text is then dropped, and `whole` gets no outputs."""
+    ended_early: asyncio.Event | None = None
+    """Setting it ends generation, and the reply is finished with what there is."""
+
+    @property
+    def keep_alive(self) -> str:
+        """Read and sent whenever a stream has been silent for some seconds."""
+        return ": keep-alive\n\n"
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json | list[Any]:
         """The reply when there is no stream, from one output per request, in their order."""
@@ -41,57 +52,83 @@ class Exchange(Protocol):
     def closing(self, failure: Failure | None) -> str:
         """The stream's last text."""
 
+    def close(self) -> None:
+        """Called last, however the reply ends."""
+        return
+
 
 async def respond(http: HttpRequest, translate: Callable[[Service, Json], Exchange | Response]) -> Response:
     """`translate` runs in a worker thread, so a long prompt does not hold up other clients' streams."""
-    service, body = service_of(http), await read_body(http)
-    # Tokenising takes hundreds of times a text's size in memory, so large ones take turns.
-    async with service.large_body_turn if len(body) > MAX_CONCURRENT_BODY_BYTES else contextlib.nullcontext():
-        translated = await asyncio.to_thread(lambda: translate(service, json_object(body)))
-    return translated if isinstance(translated, Response) else _Reply(http, translated)
+    service = service_of(http)
+    with service.preparing():
+        body = await read_body(http)
+        # Tokenising takes hundreds of times a text's size in memory, so large ones take turns.
+        is_large = len(body) > limits.MAX_CONCURRENT_BODY_BYTES
+        async with service.large_body_turn if is_large else contextlib.nullcontext():
+            translated = await asyncio.to_thread(lambda: translate(service, json_object(body)))
+    return translated if isinstance(translated, Response) else _Reply(service, translated)
 
 
 class _Reply(Response):
     """Generates only for as long as the client stays connected."""
 
-    def __init__(self, http: HttpRequest, exchange: Exchange) -> None:
+    def __init__(self, service: Service, exchange: Exchange) -> None:
         super().__init__()
-        self._http, self._exchange = http, exchange
+        self._service, self._exchange = service, exchange
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
-        with service_of(self._http).generating(exchange.requests, exchange.stream) as outputs:
-            sending = asyncio.create_task((self._send_stream if exchange.stream else self._send_whole)(outputs, send))
+        by_token = exchange.stream or exchange.hears_tokens
+        with contextlib.closing(exchange), self._service.generating(exchange.requests, by_token) as outputs:
+            replying = self._stream(outputs, send) if exchange.stream else self._whole(outputs, scope, receive, send)
+            sending = asyncio.create_task(replying)
             # The body has been read, so the only message left to receive is the disconnect.
-            disconnect = asyncio.ensure_future(receive())
+            others: list[asyncio.Future[Any]] = [asyncio.ensure_future(receive())]
+            if exchange.ended_early:
+                others.append(asyncio.create_task(outputs.end_on(exchange.ended_early)))
             try:
-                await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
+                await asyncio.wait([sending, others[0]], return_when=asyncio.FIRST_COMPLETED)
                 if sending.done():
                     sending.result()
             finally:
-                sending.cancel()
-                disconnect.cancel()
+                for task in (sending, *others):
+                    task.cancel()
 
-    async def _send_whole(self, outputs: Outputs, send: Send) -> None:
-        by_id = {output.request_id: output async for output in outputs}
-        ordered = [by_id[request.id] for request in self._exchange.requests]
-        response = await asyncio.to_thread(lambda: json_response(self._exchange.whole(ordered)))
-        await response(self._http.scope, self._http.receive, send)
-
-    async def _send_stream(self, outputs: Outputs, send: Send) -> None:
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        headers = [(b"content-type", self._exchange.media_type.encode()), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(self._exchange.opening())
-        failure = None
-        try:
+    async def _whole(self, outputs: Outputs, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, ordered = self._exchange, []
+        if exchange.hears_tokens:
             async for output in outputs:
-                if text := self._exchange.news(output):
-                    await write(text)
-                    # With tokens waiting nothing above yields, and a lost connection would go unnoticed.
-                    await asyncio.sleep(0)
-        except GenerationError as error:
-            failure = failure_of(error, self._http)
-        await write(self._exchange.closing(failure), more=False)
+                exchange.news(output)
+        else:
+            by_id = {output.request_id: output async for output in outputs}
+            ordered = [by_id[request.id] for request in exchange.requests]
+        response = await asyncio.to_thread(lambda: json_response(exchange.whole(ordered)))
+        await response(scope, receive, send)
+
+    async def _stream(self, outputs: Outputs, send: Send) -> None:
+        exchange, clock = self._exchange, asyncio.get_running_loop().time
+        texts, failure = [exchange.opening()], None
+
+        async def flush(more: bool = True) -> float:
+            """Returns when the next keep-alive is due."""
+            await send({"type": "http.response.body", "body": "".join(texts).encode(), "more_body": more})
+            texts.clear()
+            return clock() + limits.KEEP_ALIVE_SECONDS
+
+        # The last header keeps nginx from holding the stream back.
+        headers = {"content-type": exchange.media_type, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+        due = await flush()
+        try:
+            while not outputs.ended:
+                await outputs.wait(until=due)
+                for output in outputs.take(_MOST_IN_ONE_WRITE):
+                    texts.append(exchange.news(output))
+                if not any(texts):
+                    texts[:] = [exchange.keep_alive] if clock() >= due else []
+                if texts:
+                    due = await flush()
+        except LoadstoneError as error:
+            failure = failure_of(error, self._service.engine)
+        texts.append(exchange.closing(failure))
+        await flush(more=False)

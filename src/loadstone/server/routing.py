@@ -32,3 +32,9 @@ class Routes(APIRouter):
     def claim(self, http: Request) -> None:
         """On a path that protocols share: word this request's errors in this one's way."""
         http.state.protocol = self
+
+
+def path_of(http: Request) -> str:
+    """As the routes see it. A proxy may or may not have taken --root-path off."""
+    path, root = str(http.scope["path"]), http.scope.get("root_path", "")
+    return path.removeprefix(root) if path.startswith(f"{root}/") else path

@@ -2,61 +2,50 @@
 
 import asyncio
 import contextlib
+import logging
+import secrets
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from http import HTTPStatus
 
 from fastapi import Request as HttpRequest
 
 from loadstone.diagnosis.checking import Report, load_and_report
 from loadstone.engine.engine import Engine
-from loadstone.engine.outputs import RequestOutput
 from loadstone.engine.requests import Request
 from loadstone.engine.settings import EngineSettings
-from loadstone.errors import GenerationError
+from loadstone.errors import SettingsError
 from loadstone.progress import Progress, no_progress
 from loadstone.server.failures import Failure
-from loadstone.server.limits import MAX_OPEN_SEQUENCES
+from loadstone.server.metrics import Metrics
+from loadstone.server.outputs import Courier, Outputs
 from loadstone.server.settings import ServerSettings
 
-
-class Outputs:
-    """The outputs of some requests, as they come. Iterating raises the GenerationError that ends any of them."""
-
-    def __init__(self, requests: int) -> None:
-        self._unfinished = requests
-        self._loop = asyncio.get_running_loop()
-        self._inbox: asyncio.Queue[RequestOutput | GenerationError] = asyncio.Queue()
-
-    def hand_over(self, output: RequestOutput | GenerationError) -> None:
-        """Called in the engine's thread, which must outlive a loop that has closed."""
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._inbox.put_nowait, output)
-
-    def __aiter__(self) -> "Outputs":
-        return self
-
-    async def __anext__(self) -> RequestOutput:
-        if not self._unfinished:
-            raise StopAsyncIteration
-        output = await self._inbox.get()
-        if isinstance(output, GenerationError):
-            raise output
-        self._unfinished -= output.finished
-        return output
+logger = logging.getLogger(__name__)
 
 
 class Service:
     def __init__(self, engine: Engine, settings: ServerSettings, report: Report) -> None:
         self.engine, self.settings, self.report = engine, settings, report
-        self.model_names = tuple(settings.served_model_name) or (str(engine.settings.model),)
-        self.sampling_defaults = {**engine.sampling_defaults, **settings.request_defaults}
-        """Arguments for SamplingParams, where a request leaves them out."""
+        self.model_names = _names(engine.settings, settings)
         self.model_name = self.model_names[0]
         """The name that replies give."""
+        self.sampling_defaults = {**engine.sampling_defaults, **settings.request_defaults}
+        """Arguments for SamplingParams, where a request leaves them out."""
+        self.metrics = Metrics(engine, settings.metrics_prefix, self.model_name)
+        engine.observer = self.metrics.after_step
         self.started = int(time.time())
+        self.stopping = False
         self.open_sequences = 0
+        self.being_prepared = 0
+        """Requests that are being read or tokenised."""
         self.large_body_turn = asyncio.Lock()
+
+    def admits_key(self, key: str | None) -> bool:
+        given = (key or "").encode(errors="replace")
+        keys = self.settings.api_key
+        return not keys or any(secrets.compare_digest(given, each.encode(errors="replace")) for each in keys)
 
     def require_model(self, name: str | None) -> str | None:
         """The adapter of that name, or None for the model itself."""
@@ -70,17 +59,31 @@ class Service:
             raise Failure(HTTPStatus.NOT_FOUND, message, "model")
         return None
 
+    def require_working(self) -> None:
+        if failure := self.engine.failure:
+            raise Failure(HTTPStatus.SERVICE_UNAVAILABLE, str(failure))
+        if self.stopping:
+            raise Failure(HTTPStatus.SERVICE_UNAVAILABLE, "The server is shutting down. Try again when it is back.")
+
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Bodies take memory and time before the engine hears of them, so their number has the same limit."""
+        self._require_place(self.being_prepared, 1)
+        self.being_prepared += 1
+        try:
+            yield
+        finally:
+            self.being_prepared -= 1
+
     @contextlib.contextmanager
     def generating(self, requests: Sequence[Request], stream: bool) -> Iterator[Outputs]:
         """Leaving the block cancels whatever is left."""
         sequences = sum(request.params.n for request in requests)
-        if self.open_sequences + sequences > MAX_OPEN_SEQUENCES:
-            message = (
-                f"The server has {self.open_sequences} answers open, and takes at most {MAX_OPEN_SEQUENCES}. "
-                "Try again shortly, or send fewer requests at once."
-            )
-            raise Failure(HTTPStatus.TOO_MANY_REQUESTS, message, headers={"Retry-After": "1"})
-        outputs = Outputs(len(requests))
+        self.require_working()
+        self._require_place(self.open_sequences, sequences)
+        if self.settings.enable_log_requests:
+            self._log(requests)
+        outputs = Outputs(requests, self._courier, self.metrics)
         self.open_sequences += sequences
         try:
             self.engine.submit(requests, outputs.hand_over, stream)
@@ -88,9 +91,29 @@ class Service:
         finally:
             self.open_sequences -= sequences
             self.engine.cancel(requests)
+            self.metrics.count_unfinished(outputs.unfinished_answers, outputs.failed)
+
+    @cached_property
+    def _courier(self) -> Courier:
+        return Courier()
+
+    def _require_place(self, taken: int, wanted: int) -> None:
+        if taken + wanted > (most := self.settings.max_concurrent_requests):
+            message = (
+                f"The server has {taken} answers open, and takes at most {most}, so there is no place for {wanted} "
+                "more. Try again shortly, ask for fewer at once, or raise --max-concurrent-requests."
+            )
+            raise Failure(HTTPStatus.TOO_MANY_REQUESTS, message, headers={"Retry-After": "1"})
+
+    def _log(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            prompt = request.prompt.token_ids if request.prompt.text is None else request.prompt.text
+            logger.info("Request %s: %r", request.id, prompt[: self.settings.max_log_len])
 
 
 def load_service(model: EngineSettings, settings: ServerSettings, progress: Progress = no_progress) -> Service:
+    if clashes := sorted(set(model.lora_modules or ()) & set(_names(model, settings))):
+        raise SettingsError(f"{clashes[0]!r:.80} names both the model and an adapter. Give the adapter another name.")
     engine, report = load_and_report(model, progress)
     return Service(engine, settings, report)
 
@@ -98,3 +121,7 @@ def load_service(model: EngineSettings, settings: ServerSettings, progress: Prog
 def service_of(http: HttpRequest) -> Service:
     service: Service = http.app.state.service
     return service
+
+
+def _names(model: EngineSettings, settings: ServerSettings) -> tuple[str, ...]:
+    return tuple(settings.served_model_name) or (str(model.model),)

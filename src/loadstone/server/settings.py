@@ -1,5 +1,6 @@
 """Everything that can be set about serving. Every command that starts a server fills in this one object."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,6 +70,12 @@ class ServerSettings:
     default_include_stop_seqs: bool = True
 
     def __post_init__(self) -> None:
+        # An empty key is what an unset shell variable leaves, and would admit everyone.
+        if not all(re.fullmatch(r"[!-~]([ -~]*[!-~])?", key) for key in self.api_key):
+            raise SettingsError("An API key must be printable ASCII, not empty and without spaces at its ends.")
+        if self.allowed_origins is not None:  # As a browser writes them.
+            origins = [origin.strip().rstrip("/").lower() for origin in self.allowed_origins]
+            object.__setattr__(self, "allowed_origins", origins)
         if faults := [fault for name, rule in _RULES.items() if (fault := rule.fault(name, getattr(self, name)))]:
             raise SettingsError("\n".join(faults))
 

@@ -1,0 +1,48 @@
+"""An HTTP connection that is dropped when its client stops reading, which frees that client's work."""
+
+import asyncio
+import socket
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from loadstone.server import limits
+
+_UNSENT_BYTES = 16 << 10
+
+
+class Connection(H11Protocol):
+    _watch: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        sock = transport.get_extra_info("socket")
+        # The system would otherwise take megabytes, which is many whole answers, from a server that nobody hears.
+        if sock.proto == socket.IPPROTO_TCP and hasattr(socket, "TCP_NOTSENT_LOWAT"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_later()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_watching()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_watching()
+        super().connection_lost(exc)
+
+    def _check_later(self) -> None:
+        self._watch = self.loop.call_later(
+            limits.MAX_STALL_SECONDS, self._check, self.transport.get_write_buffer_size()
+        )
+
+    def _check(self, unsent_before: int) -> None:
+        if self.transport.get_write_buffer_size() < unsent_before:
+            self._check_later()
+        else:
+            self.transport.abort()
+
+    def _stop_watching(self) -> None:
+        if self._watch:
+            self._watch.cancel()
