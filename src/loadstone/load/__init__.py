@@ -1,0 +1,1 @@
+"""Puts load on any OpenAI-style server, and measures its answers."""
