@@ -9,6 +9,7 @@ from concurrent.futures import Future
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from loadstone.engine.settings import EngineSettings
 from loadstone.sampling import sample
@@ -45,6 +46,12 @@ class Served:
 
     def chunks(self, route, **body):
         return events(self.post(route, stream=True, **body))
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.web.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
+        (value,) = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+        return value
 
 
 @contextlib.contextmanager
@@ -93,7 +100,7 @@ def scripted(served, answer):
 
 def events(reply):
     assert reply.status_code == 200 and reply.headers["content-type"].startswith("text/event-stream")
-    *data, done, rest = reply.text.split("\n\n")
+    *data, done, rest = reply.text.replace(": keep-alive\n\n", "").split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
     assert all(each.startswith("data: ") for each in data)
     return [json.loads(each.removeprefix("data: ")) for each in data]

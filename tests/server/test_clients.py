@@ -1,15 +1,30 @@
 """Many clients at once, clients that leave, and an engine that ends."""
 
 import asyncio
+import itertools
+import json
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
-from loadstone.errors import GenerationError
-from loadstone.server.service import Outputs
-from tests.server.harness import CHAT, COMPLETIONS, HELLO, PATIENCE, events, raw_post, refusal, serving, wait_until
+from loadstone.server import limits
+from loadstone.server.outputs import Courier
+from tests.server.harness import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    NAME,
+    PATIENCE,
+    events,
+    raw_post,
+    refusal,
+    serving,
+    wait_until,
+)
 
 
 def test_clients_are_batched_and_get_what_they_get_alone(served, gate):
@@ -37,6 +52,44 @@ def test_a_client_that_leaves_frees_its_work(served, gate, stream):
     assert len(gate.steps) == 1
 
 
+def test_a_client_that_stops_reading_frees_its_work(served, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.05)
+    body = {"messages": HELLO, "n": 64, "logprobs": True, "top_logprobs": 20, "ignore_eos": True, "stream": True}
+    aborted = served.metric("request_success_total", finished_reason="abort")
+    with socket.create_connection(("127.0.0.1", served.port)) as client:
+        client.sendall(raw_post(CHAT, body))
+        wait_until(lambda: served.metric("request_success_total", finished_reason="abort") == aborted + 64)
+        wait_until(lambda: served.engine.scheduler.idle)
+    assert served.metric("kv_cache_usage_perc") == 0
+
+
+def test_a_client_that_reads_slowly_gets_everything(served, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.5)
+    body = {"prompt": "a" * 200, "n": 12, "echo": True, "logprobs": 20, "max_tokens": 0}
+    with served.web.stream("POST", COMPLETIONS, json=body) as reply:
+        parts = [time.sleep(0.1) or part for part in reply.iter_raw(1 << 16)]
+    assert len(parts) > 10 and len(json.loads(b"".join(parts))["choices"]) == 12
+
+
+def test_a_body_that_never_ends_is_given_up(served, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.05)
+    with socket.create_connection(("127.0.0.1", served.port), PATIENCE) as client:
+        client.sendall(raw_post(CHAT, {"messages": HELLO})[:-5])
+        assert client.makefile("rb").read().startswith(b"HTTP/1.1 408")
+    assert served.service.being_prepared == 0
+
+
+def test_a_silent_stream_is_kept_alive_and_clients_pass_that_over(served, gate, monkeypatch):
+    monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.01)
+    asked = {"model": NAME, "messages": HELLO, "temperature": 0, "max_completion_tokens": 8}
+    with served.client.chat.completions.create(**asked, stream=True) as chunks:
+        with served.web.stream("POST", CHAT, json={**asked, "stream": True}) as reply:
+            assert list(itertools.islice(reply.iter_lines(), 2, 6)) == [": keep-alive", ""] * 2
+        gate.opened.set()
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+    assert text == served.whole(CHAT, **asked)["choices"][0]["message"]["content"]
+
+
 def test_a_client_that_leaves_in_its_body_logs_nothing(served, caplog):
     with socket.create_connection(("127.0.0.1", served.port)) as client:
         client.sendall(raw_post(CHAT, {"messages": HELLO})[:-5])
@@ -44,7 +97,7 @@ def test_a_client_that_leaves_in_its_body_logs_nothing(served, caplog):
 
 
 def test_a_full_server_says_429_until_there_is_room(served, gate, monkeypatch):
-    monkeypatch.setattr("loadstone.server.service.MAX_OPEN_SEQUENCES", 4)
+    monkeypatch.setattr(served.service, "settings", replace(served.service.settings, max_concurrent_requests=4))
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(served.whole, COMPLETIONS, prompt="Hi", n=3)
         wait_until(lambda: gate.steps)
@@ -95,7 +148,9 @@ def test_when_the_engine_dies_everyone_is_told(tiny_folder, monkeypatch, caplog)
 
 
 def test_the_listener_outlives_its_loop():
-    async def outputs():
-        return Outputs(1)
+    async def courier():
+        return Courier()
 
-    asyncio.run(outputs()).hand_over(GenerationError("late"))
+    late = asyncio.Event()
+    asyncio.run(courier()).announce(late)
+    assert not late.is_set()

@@ -41,14 +41,14 @@ def create_app(service: Service, is_local: bool) -> FastAPI:
             http, _no_route(http, error) if isinstance(error, HTTPException) else failure_of(error, service.engine)
         )
 
-    app = FastAPI(openapi_url=None, root_path=service.settings.root_path.rstrip("/"))
+    app = FastAPI(openapi_url=None)
     app.state.service = service
     for protocol in protocols:
         app.include_router(protocol)
     for kind in (LoadstoneError, HTTPException, Exception):
         app.add_exception_handler(kind, on_error)
     app.add_middleware(Doorway, service, is_local, refuse)
-    spec = functools.cache(lambda: openapi_of(app, protocols, bool(service.settings.api_key)))
+    spec = functools.cache(lambda: openapi_of(app, protocols, service.settings))
     app.add_api_route("/openapi.json", lambda: json_response(spec()), include_in_schema=False)
     return app
 

@@ -36,7 +36,12 @@ class Fields(BaseModel):
         present = {name: value for name, value in given.items() if value is not None}
         if unknown := present.keys() - cls.model_fields.keys():
             logger.warning("Ignoring fields of a request: %s.", printable(", ".join(sorted(unknown))))
-        return {name: value for name, value in present.items() if name not in unknown}
+        return {name: _whole_as_int(value) for name, value in present.items() if name not in unknown}
+
+
+def _whole_as_int(value: Any) -> Any:
+    """JSON has one kind of number, so 4.0 is 4. A field for fractions takes it back."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 FieldsT = TypeVar("FieldsT", bound=Fields)

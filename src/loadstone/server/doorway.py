@@ -42,6 +42,7 @@ class Doorway:
             self._cors.also_admits = lambda origin: admits_origin(origin, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["root_path"] = self._service.settings.root_path.rstrip("/")
         http, began, status = Request(scope), time.monotonic(), None
         identity = http.headers.get("x-request-id", "")[:200] or uuid.uuid4().hex
 

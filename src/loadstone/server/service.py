@@ -21,6 +21,7 @@ from loadstone.server.failures import Failure
 from loadstone.server.metrics import Metrics
 from loadstone.server.outputs import Courier, Outputs
 from loadstone.server.settings import ServerSettings
+from loadstone.text import check_parsers
 
 logger = logging.getLogger(__name__)
 
@@ -112,6 +113,7 @@ class Service:
 
 
 def load_service(model: EngineSettings, settings: ServerSettings, progress: Progress = no_progress) -> Service:
+    check_parsers(tool_call_parser=settings.tool_call_parser, reasoning_parser=model.reasoning_parser)
     if clashes := sorted(set(model.lora_modules or ()) & set(_names(model, settings))):
         raise SettingsError(f"{clashes[0]!r:.80} names both the model and an adapter. Give the adapter another name.")
     engine, report = load_and_report(model, progress)
