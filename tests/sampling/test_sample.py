@@ -8,19 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loadstone import SamplingParams
-from loadstone.sampling.adjust import adjusted
-from loadstone.sampling.draw import Draw, Failed, Sampler, Score
+from loadstone.sampling.draw import Failed, Score
 from loadstone.sampling.sample import answer
-from loadstone.sampling.truncate import candidates
-
-
-def draw(history=(0,), prompt_length=1, **params):
-    sampler = Sampler(SamplingParams(**params), params.get("seed", 0), np.array([], np.int64))
-    return Draw(sampler, 0, np.array(history), prompt_length)
-
-
-def logits_of(seed, count=200, spread=3.0):
-    return np.random.default_rng(seed).normal(0, spread, count).astype(np.float32)
+from tests.sampling.helpers import draw, logits_after, logits_of, probabilities
 
 
 def reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
@@ -39,8 +29,9 @@ def reference(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
 )
 def test_the_same_tokens_are_kept(seed, spread, top_k, top_p, min_p):
     logits, limits = logits_of(seed, spread=spread), {"top_k": top_k, "top_p": top_p, "min_p": min_p}
-    kept, _ = candidates(logits - logits.max(), SamplingParams(**limits))
-    assert list(range(200) if kept is None else kept) == list(np.flatnonzero(reference(logits, **limits)))
+    assert list(np.flatnonzero(probabilities(logits, draw(**limits)))) == list(
+        np.flatnonzero(reference(logits, **limits))
+    )
 
 
 @pytest.mark.parametrize("params", [{"temperature": 1e30, "top_k": 2}, {"top_k": np.uint32(2)}], ids=str)
@@ -67,7 +58,7 @@ def test_repetition_counts_the_prompt_and_the_other_penalties_do_not():
     expected = penalise(torch.tensor([history]), torch.tensor(logits[None]))[0].numpy()
     expected[[5, 9, 3]] -= np.array([3, 1, 1]) * 0.5 - 0.25
     asked = draw(history, 3, repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=-0.25)
-    np.testing.assert_allclose(adjusted(logits, asked), expected, atol=1e-6)
+    np.testing.assert_allclose(logits_after(logits, asked), expected, atol=1e-6)
 
 
 def test_logprobs_are_the_models_own_whatever_the_settings():
@@ -122,6 +113,16 @@ def test_logits_that_are_not_finite_fail(value):
         {"logit_bias": {1: 101}},
         {"allowed_token_ids": []},
         {"ignore_eos": "no"},
+        {"eta_cutoff": 3},
+        {"epsilon_cutoff": 1},
+        {"tfs": 0},
+        {"mirostat_mode": 1},
+        {"no_repeat_ngram_size": 257},
+        {"dry_base": 0.5},
+        {"dry_allowed_length": 12, "dry_multiplier": 1},
+        {"dry_sequence_breakers": "ab"},
+        *({"exponential_decay_length_penalty": value} for value in ((1,), (-1, 2), (1, 0.5), 2)),
+        *({"sampler_priority": value} for value in ([6, 0, 1], [*range(14), 0], [*range(13), 14], [[]], "dry")),
         {"structured_outputs": {"regex": "a"}},
     ],
     ids=lambda params: f"{params!s:.40}",

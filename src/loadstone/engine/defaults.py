@@ -8,36 +8,35 @@ from typing import Any
 from loadstone.checkpoint import printable
 from loadstone.checks import FLAG, is_whole
 from loadstone.engine.settings import EngineSettings
-from loadstone.errors import Problem, SettingsError
+from loadstone.errors import Problem, RequestError, SettingsError
+from loadstone.sampling import llama_cpp
 from loadstone.sampling.params import RULES
 
 logger = logging.getLogger(__name__)
 
 # generation_config.json's names, and SamplingParams'.
 _NAMES = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff")},
+    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty", "no_repeat_ngram_size")},
+    **{name: name for name in ("xtc_probability", "xtc_threshold", "mirostat_tau", "mirostat_eta")},
+    "exponential_decay_length_penalty": "exponential_decay_length_penalty",
+    "suppress_tokens": "custom_token_bans",
     "max_new_tokens": "max_tokens",
 }
-# Defaults that transformers or llama.cpp would apply and we cannot, with the value that means "off".
+# GGUF's and Ollama's names, and those of llama.cpp's server.
+_LLAMA_CPP = {
+    "mirostat": "mirostat",
+    "penalty_last_n": "repeat_last_n",
+    "repeat_last_n": "repeat_last_n",
+    "sequence": "samplers",
+}
+# Defaults that transformers would apply and we cannot, with the value that means "off".
 _NOT_APPLIED = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
     "min_new_tokens": 0,
-    "mirostat": 0,
-    "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "stop_strings": [],
-    "suppress_tokens": [],
-    "typical_p": 1,
-    "xtc_probability": 0,
 }
 
 
@@ -48,20 +47,24 @@ class ModelDefaults:
     end_ids: frozenset[int]
     problems: tuple[Problem, ...]
 
+    def sampling_within(self, vocab_size: int) -> Mapping[str, Any]:
+        """As in transformers, suppressing a token that the model lacks is no fault."""
+        if not (banned := self.sampling.get("custom_token_bans")):
+            return self.sampling
+        return {**self.sampling, "custom_token_bans": [token for token in banned if 0 <= token < vocab_size]}
+
 
 def model_defaults(generation: Mapping[str, Any], settings: EngineSettings) -> ModelDefaults:
     overrides = settings.override_generation_config or {}
-    known = [*_NAMES, "do_sample", "eos_token_id"]
+    known = [*_NAMES, *_LLAMA_CPP, "do_sample", "eos_token_id"]
     if unknown := [name for name in overrides if name not in known]:
         raise SettingsError(f"override_generation_config cannot set {unknown[0]}. It can set: {', '.join(known)}.")
     own = generation if settings.generation_config == "auto" else {}
     for name, off in _NOT_APPLIED.items():
         if own.get(name) not in (None, off):
-            logger.warning("The model's default for %s is not applied, as that sampler is not implemented.", name)
+            logger.warning("The model's default for %s is not applied, as that is not implemented.", name)
 
-    sampling: dict[str, Any] = {}
-    for layer in (own, overrides):
-        sampling |= {_NAMES[name]: value for name, value in layer.items() if name in _NAMES and value is not None}
+    sampling = _sampling(overrides, _sampling(own, {}))
     do_sample = overrides.get("do_sample", None if "temperature" in overrides else own.get("do_sample"))
     if do_sample is False:
         sampling["temperature"] = 0.0
@@ -77,3 +80,13 @@ def model_defaults(generation: Mapping[str, Any], settings: EngineSettings) -> M
     fix = "Correct it there, or give a good value with --override-generation-config."
     problems = tuple(Problem(f"In the generation config, {printable(fault)}", fix) for fault in faults)
     return ModelDefaults(sampling, frozenset(end_ids), problems)
+
+
+def _sampling(config: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
+    sampling = {**beneath} | {_NAMES[name]: config[name] for name in _NAMES if config.get(name) is not None}
+    for name, theirs in _LLAMA_CPP.items():
+        try:
+            sampling = llama_cpp.translated({theirs: config.get(name)}, sampling)
+        except RequestError as error:  # Such as Mirostat 1, which is no reason to refuse the model.
+            logger.warning("The default for %s is not applied: %s", name, printable(str(error), 300))
+    return sampling

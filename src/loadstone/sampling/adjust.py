@@ -1,23 +1,23 @@
-"""Changes to logits that come before temperature: bans, biases and penalties."""
+"""Changes to logits that come before every sampler, whatever their order: bans and biases."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loadstone.sampling.draw import Draw
+from loadstone.sampling.pool import LARGEST, Logits
 
-Logits = NDArray[np.float32]
+__all__ = ["Logits", "adjusted"]
 
 
 def adjusted(logits: Logits, draw: Draw) -> Logits:
     """A changed copy; or `logits` itself, when every setting is off."""
     sampler, params = draw.sampler, draw.sampler.params
-    made = draw.history[draw.prompt_length :]
-    too_early = len(made) < params.min_tokens
-    counted = params.presence_penalty or params.frequency_penalty
-    restricted = too_early or sampler.banned_sequences or sampler.allowed_ids is not None or draw.permitted is not None
-    if not (restricted or counted or sampler.bias or params.repetition_penalty != 1):
+    made = len(draw.history) - draw.prompt_length
+    too_early, decay = made < params.min_tokens, params.exponential_decay_length_penalty
+    masked = sampler.allowed_ids is not None or sampler.banned_ids is not None or draw.permitted is not None
+    if not (masked or too_early or sampler.banned_sequences or sampler.bias or decay):
         return logits
 
     if sampler.allowed_ids is None:
@@ -27,17 +27,17 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
         out[sampler.allowed_ids] = logits[sampler.allowed_ids]
     if draw.permitted is not None:
         out[np.unpackbits(draw.permitted.view(np.uint8), count=len(out), bitorder="little") == 0] = -np.inf
+    if sampler.banned_ids is not None:
+        out[sampler.banned_ids] = -np.inf
     out[list(_completing_a_ban(draw))] = -np.inf
     if too_early:
         out[sampler.stop_ids] = -np.inf
     if sampler.bias:
         out[sampler.bias[0]] += sampler.bias[1]
-    if params.repetition_penalty != 1:
-        seen = out[draw.history]
-        out[draw.history] = np.where(seen > 0, seen / params.repetition_penalty, seen * params.repetition_penalty)
-    if counted:
-        tokens, counts = np.unique(made, return_counts=True)
-        out[tokens] -= params.frequency_penalty * counts + params.presence_penalty
+    if decay and made > decay[0]:
+        ends = [token for token in sampler.end_ids if out[token] > -np.inf]
+        growth = math.expm1(min((made - decay[0]) * math.log(decay[1]), math.log(LARGEST)))
+        out[ends] = (out[ends] + np.abs(out[ends], dtype=np.float64) * growth).clip(max=LARGEST)
     return out
 
 

@@ -1,5 +1,6 @@
 """What is asked of one row of logits, and the answer. These are all that crosses an executor's boundary."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,6 +23,11 @@ class Sampler:
     allowed_ids: TokenIds | None = None
     bias: tuple[TokenIds, NDArray[np.float32]] | None = None
     banned_sequences: tuple[tuple[int, ...], ...] = ()
+    banned_ids: TokenIds | None = None
+    end_ids: tuple[int, ...] = ()
+    dry_breakers: frozenset[int] = frozenset()
+    chain: tuple[str, ...] = ()
+    """The samplers that are switched on, in their order."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,11 @@ class Draw:
     """What a grammar permits here: token i is bit i % 32 of word i // 32. The words cover every logit."""
     memory: float | None = None
     """That of the token drawn before."""
+
+    def chance(self, purpose: bytes = b"") -> float:
+        """Uniform in [0, 1), from the seed and the position alone, so batching and preemption cannot change it."""
+        place = b"%d %d %d" % (self.sampler.seed, self.choice, len(self.history))
+        return int.from_bytes(hashlib.blake2b(place + purpose, digest_size=6).digest()) / 2**48
 
 
 @dataclass(frozen=True, slots=True)

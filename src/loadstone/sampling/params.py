@@ -8,17 +8,19 @@ from typing import Any
 
 from loadstone.checks import FLAG, Rule, is_number, is_whole, list_of, number, plain, whole
 from loadstone.errors import RequestError
+from loadstone.sampling.order import BY_NUMBER, is_priority
 from loadstone.sampling.structured import StructuredOutputsParams
 
 MAX_CHOICES = 128
 MAX_STRINGS = 256
 MAX_STRING_CHARS = 1024
 MAX_TOKEN_LIST = 1 << 19
+MAX_NGRAM = 256
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
-    """How to choose tokens and when to stop, with vLLM's names and defaults. docs/python.md describes each field."""
+    """How to choose tokens and when to stop, with vLLM's names and defaults. docs/sampling.md describes each field."""
 
     n: int = 1
     temperature: float = 1.0
@@ -100,6 +102,12 @@ class SamplingParams:
                 f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens}). Raise max_tokens.",
                 "min_tokens",
             )
+        if self.dry_multiplier and self.dry_allowed_length >= self.dry_max_ngram:
+            raise RequestError(
+                f"dry_allowed_length ({self.dry_allowed_length}) is not below dry_max_ngram ({self.dry_max_ngram}), "
+                "so no repeat would be found. Raise dry_max_ngram.",
+                "dry_allowed_length",
+            )
         if self.stop and not self.detokenize:
             raise RequestError("Stop strings need the text. Leave detokenize on, or use stop_token_ids.", "stop")
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
@@ -125,6 +133,14 @@ def _are_biases(value: Any) -> bool:
     )
 
 
+def _is_decay(value: Any) -> bool:
+    return (
+        isinstance(value, list | tuple) and len(value) == 2 and whole(0).holds(value[0]) and number(1).holds(value[1])
+    )
+
+
+_SHARE = Rule("a number above 0 and at most 1", lambda value: is_number(value) and 0 < value <= 1)
+_CUTOFF = Rule("a probability below 1, such as 0.0003", lambda value: is_number(value) and 0 <= value < 1)
 _PHRASES = list_of(f"strings of 1 to {MAX_STRING_CHARS} characters", _is_phrase, MAX_STRINGS).or_none()
 _TOKENS = list_of("token ids", is_whole, MAX_TOKEN_LIST).or_none()
 _STRUCTURE = Rule("a StructuredOutputsParams", lambda value: isinstance(value, StructuredOutputsParams)).or_none()
@@ -132,7 +148,7 @@ _STRUCTURE = Rule("a StructuredOutputsParams", lambda value: isinstance(value, S
 RULES = {
     "n": whole(1, MAX_CHOICES),
     "temperature": number(0),
-    "top_p": Rule("a number above 0 and at most 1", lambda value: is_number(value) and 0 < value <= 1),
+    "top_p": _SHARE,
     "top_k": whole(-1),
     "min_p": number(0, 1),
     "presence_penalty": number(-2, 2),
@@ -155,4 +171,38 @@ RULES = {
     "include_stop_str_in_output": FLAG,
     "structured_outputs": _STRUCTURE,
     "guided_decoding": _STRUCTURE,
+    "repetition_penalty_range": whole(0),
+    "exponential_decay_length_penalty": Rule("a start index and a factor of at least 1", _is_decay).or_none(),
+    "custom_token_bans": _TOKENS,
+    "no_repeat_ngram_size": whole(0, MAX_NGRAM),
+    "dry_multiplier": number(0),
+    "dry_base": number(1),
+    "dry_allowed_length": whole(0),
+    "dry_range": whole(0),
+    "dry_sequence_breakers": _PHRASES,
+    "dry_sequence_breaker_ids": _TOKENS,
+    "dry_max_ngram": whole(1, MAX_NGRAM),
+    "dry_max_occurrences": whole(1, MAX_NGRAM),
+    "dry_early_exit_match_len": whole(1),
+    "dynatemp_min": number(0),
+    "dynatemp_max": number(0),
+    "dynatemp_exponent": number(0),
+    "temperature_last": FLAG,
+    "nsigma": number(0),
+    "top_a": number(0),
+    "tfs": _SHARE,
+    "eta_cutoff": _CUTOFF,
+    "epsilon_cutoff": _CUTOFF,
+    "typical_p": number(0, 1),
+    "smoothing_factor": number(0),
+    "smoothing_curve": number(0),
+    "xtc_threshold": number(0),
+    "xtc_probability": number(0, 1),
+    "skew": number(-100, 100),
+    "mirostat_mode": Rule("0 for off, or 2 for Mirostat 2", lambda value: is_whole(value) and value in (0, 2)),
+    "mirostat_tau": number(0),
+    "mirostat_eta": number(0),
+    "sampler_priority": Rule(
+        f"a list that has each sampler once, by its name or its number from 0: {', '.join(BY_NUMBER)}", is_priority
+    ).or_none(),
 }

@@ -7,9 +7,12 @@ import numpy as np
 
 from loadstone.checks import is_whole
 from loadstone.errors import RequestError
+from loadstone.sampling.chain import chain_for
 from loadstone.sampling.draw import Sampler
 from loadstone.sampling.params import SamplingParams
 from loadstone.text import Tokenizer
+
+_DRY_BREAKERS = ("\n", ":", '"', "*")
 
 
 def sampler_for(
@@ -18,6 +21,7 @@ def sampler_for(
     params.stop_token_ids = known_tokens(params.stop_token_ids or (), vocab_size, "stop_token_ids")
     allowed, bias = params.allowed_token_ids, params.logit_bias or {}
     biased = np.array(known_tokens(bias, vocab_size, "logit_bias"), np.int64)
+    banned = known_tokens(params.custom_token_bans or (), vocab_size, "custom_token_bans")
     return Sampler(
         params=params,
         seed=seed,
@@ -25,6 +29,10 @@ def sampler_for(
         allowed_ids=None if allowed is None else np.array(known_tokens(allowed, vocab_size, "allowed_token_ids")),
         bias=(biased, np.array(list(bias.values()), np.float32)) if bias else None,
         banned_sequences=_spellings(params.bad_words or (), tokenizer, vocab_size),
+        banned_ids=np.array(banned, np.int64) if banned else None,
+        end_ids=tuple(end_ids),
+        dry_breakers=_breakers(params, tokenizer, vocab_size) if params.dry_multiplier else frozenset(),
+        chain=chain_for(params),
     )
 
 
@@ -37,6 +45,15 @@ def known_tokens(token_ids: Collection[Any], vocab_size: int, name: str) -> list
                 name,
             )
     return list(map(int, token_ids))
+
+
+def _breakers(params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
+    texts, token_ids = params.dry_sequence_breakers, params.dry_sequence_breaker_ids
+    if texts is None and token_ids is None:
+        texts = _DRY_BREAKERS
+    # After a letter, a text is spelt as it would be in the middle of an answer.
+    lasts = [token for text in texts or () for token in tokenizer.encode(f"a{text}", add_special_tokens=False)[-1:]]
+    return frozenset(lasts + known_tokens(token_ids or (), vocab_size, "dry_sequence_breaker_ids"))
 
 
 def _spellings(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> tuple[tuple[int, ...], ...]:

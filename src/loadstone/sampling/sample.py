@@ -1,16 +1,17 @@
 """Answers what is asked of one row of logits."""
 
-import hashlib
 import math
 
 import numpy as np
 
 from loadstone.errors import DeadEndError, GenerationError
-from loadstone.sampling.adjust import Logits, adjusted
+from loadstone.sampling.adjust import adjusted
+from loadstone.sampling.chain import STAGES
 from loadstone.sampling.draw import Answer, Ask, Draw, Drawn, Failed, Rating, Score
-from loadstone.sampling.truncate import candidates
+from loadstone.sampling.pool import Logits, Pool
+from loadstone.sampling.reshape import GREEDY_BELOW
 
-GREEDY_BELOW = 1e-5
+_ALMOST_ONE = 1 - 2**-48
 
 _NOT_FINITE = Failed(
     GenerationError,
@@ -19,7 +20,8 @@ _NOT_FINITE = Failed(
 )
 _ALL_BANNED = Failed(
     DeadEndError,
-    "No token is left to choose: allowed_token_ids, bad_words, logit_bias and min_tokens rule out all. Loosen one.",
+    "No token is left to choose: together, the grammar of a structured output or tool call, allowed_token_ids, "
+    "custom_token_bans, bad_words, logit_bias and min_tokens rule out all. Loosen one.",
 )
 
 
@@ -30,26 +32,34 @@ def answer(logits: Logits, ask: Ask) -> Answer:
     if isinstance(ask, Score):
         return Drawn(ask.token_id, _ratings(logits, ask.token_id, ask.alternatives))
 
-    params, changed = ask.sampler.params, adjusted(logits, ask)
-    token = best if changed is logits else int(changed.argmax())
-    if changed[token] == -np.inf:
+    params, chain, changed = ask.sampler.params, ask.sampler.chain, adjusted(logits, ask)
+    if changed is not logits and changed[best := int(changed.argmax())] == -np.inf:
         return _ALL_BANNED
-    if params.temperature >= GREEDY_BELOW:
-        token = _sample(changed - changed[token], ask)
-    return Drawn(token, None if params.logprobs is None else _ratings(logits, token, params.logprobs))
+    pool, memory = Pool(changed), None
+    for name in chain:
+        STAGES[name].run(pool, ask)
+    if params.temperature < GREEDY_BELOW:
+        token = pool.token(int(pool.logits.argmax())) if chain else best
+    elif params.mirostat_mode:
+        token, memory = _mirostat(pool, ask)
+    else:
+        token = pool.token(_pick(pool, ask.chance() ** math.exp(-params.skew)))
+    return Drawn(token, None if params.logprobs is None else _ratings(logits, token, params.logprobs), memory)
 
 
-def _sample(below_best: Logits, draw: Draw) -> int:
-    kept, weights = candidates(below_best, draw.sampler.params)
-    bounds = np.cumsum(weights, dtype=np.float64)
-    index = int(np.searchsorted(bounds, _chance(draw) * bounds[-1], side="right"))
-    return index if kept is None else int(kept[index])
+def _pick(pool: Pool, chance: float) -> int:
+    bounds = np.cumsum(pool.weights, dtype=np.float64)
+    return int(np.searchsorted(bounds, min(chance, _ALMOST_ONE) * bounds[-1], side="right"))
 
 
-def _chance(draw: Draw) -> float:
-    """Uniform in [0, 1), from the seed and the position alone, so batching and preemption cannot change it."""
-    digest = hashlib.blake2b(b"%d %d %d" % (draw.sampler.seed, draw.choice, len(draw.history)), digest_size=6).digest()
-    return int.from_bytes(digest) / 2**48
+def _mirostat(pool: Pool, draw: Draw) -> tuple[int, float]:
+    """The token, and the most bits of surprise that the next one may hold."""
+    params, total = draw.sampler.params, pool.total()
+    most = 2 * params.mirostat_tau if draw.memory is None else draw.memory
+    pool.keep_from(total * 2 ** -max(most, 0))
+    index = _pick(pool, draw.chance())
+    surprise = math.log2(total / float(pool.weights[index]))
+    return pool.token(index), most - params.mirostat_eta * (surprise - params.mirostat_tau)
 
 
 def _ratings(logits: Logits, token: int, alternatives: int) -> tuple[Rating, ...]:

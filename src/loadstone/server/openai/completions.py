@@ -14,10 +14,10 @@ from loadstone.sampling.params import SamplingParams
 from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
-from loadstone.server.limits import MAX_PROMPT_SCORES, MAX_SEQUENCES_PER_REQUEST
+from loadstone.server.limits import MAX_SEQUENCES_PER_REQUEST
 from loadstone.server.openai.envelope import Envelope
 from loadstone.server.openai.errors import error_body
-from loadstone.server.openai.fields import GenerationFields
+from loadstone.server.openai.fields import GenerationFields, require_few_scores
 from loadstone.server.openai.logprobs import completion_logprobs, prompt_logprobs
 from loadstone.server.openai.unsupported import without_unsupported
 from loadstone.server.routing import Routes
@@ -29,20 +29,23 @@ _DEFAULT_MAX_TOKENS = 16
 router = Routes("OpenAI", error_body)
 
 
-@router.post("/v1/completions")
-async def completions(http: Request) -> Response:
-    return await respond(http, CompletionExchange)
-
-
 class CompletionFields(GenerationFields):
     prompt: Any
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
+    can_keep_first_tokens = True
+
     @property
     def only_echoes(self) -> bool:
         return self.echo and self.token_limit == 0
+
+
+@router.takes("/v1/completions", CompletionFields)
+async def completions(http: Request) -> Response:
+    """Continues one prompt or several, or scores them."""
+    return await respond(http, CompletionExchange)
 
 
 class CompletionExchange(Exchange):
@@ -52,15 +55,10 @@ class CompletionExchange(Exchange):
         with fields.naming_own_fields():
             params = _params(service, fields)
             kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
-            prompts = [
-                engine.requests.text_prompt(given, fields.add_special_tokens, keep_last=kept)
-                if isinstance(given, str)
-                else engine.requests.token_prompt(given, keep_last=kept)
-                for given in _prompts(fields)
-            ]
+            prompts = [_prompt(engine, fields, given, kept) for given in _prompts(fields)]
             self.requests = [fields.request(engine, prompt, params, adapter) for prompt in prompts]
         self.stream = fields.stream
-        _require_few_scores(engine, prompts, params)
+        require_few_scores(engine, prompts, params)
         self._envelope = Envelope("cmpl", "text_completion", adapter or service.model_name, fields)
         self._fields, self._tokenizer, self._as_ids = fields, engine.tokenizer, fields.tokens_as_ids(service)
         self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
@@ -114,7 +112,10 @@ class CompletionExchange(Exchange):
 
 
 def _params(service: Service, fields: CompletionFields) -> SamplingParams:
-    max_tokens = _DEFAULT_MAX_TOKENS if fields.token_limit is None else fields.token_limit
+    default = (
+        None if fields.n_predict == -1 else service.settings.request_defaults.get("max_tokens", _DEFAULT_MAX_TOKENS)
+    )
+    max_tokens = default if fields.token_limit is None else fields.token_limit
     if fields.only_echoes:
         max_tokens = 1  # The engine always makes a token. It is dropped from the reply.
     params = fields.sampling_params(service, logprobs=fields.logprobs, max_tokens=max_tokens)
@@ -124,18 +125,14 @@ def _params(service: Service, fields: CompletionFields) -> SamplingParams:
     return params
 
 
-def _require_few_scores(engine: Engine, prompts: Sequence[Prompt], params: SamplingParams) -> None:
-    """Every choice repeats its prompt's scores, so a small request could ask for a reply of many gigabytes."""
-    if params.prompt_logprobs is None:
-        return
-    per_token = len(engine.tokenizer) if params.prompt_logprobs == -1 else params.prompt_logprobs + 1
-    scores = sum(len(prompt.token_ids) for prompt in prompts) * params.n * per_token
-    if scores > MAX_PROMPT_SCORES:
-        raise RequestError(
-            f"The reply would hold {scores:,} log-probabilities of prompt tokens, but the limit is "
-            f"{MAX_PROMPT_SCORES:,}. Send fewer prompts at once, or lower n or the number of alternatives.",
-            "prompt",
-        )
+def _prompt(engine: Engine, fields: CompletionFields, given: Any, kept: int | None) -> Prompt:
+    if kept is not None and fields.truncation_side == "right":
+        token_ids = engine.tokenizer.encode(given, fields.add_special_tokens) if isinstance(given, str) else given
+        if len(token_ids) > kept:
+            return engine.requests.token_prompt(token_ids[:kept])
+    if isinstance(given, str):
+        return engine.requests.text_prompt(given, fields.add_special_tokens, keep_last=kept)
+    return engine.requests.token_prompt(given, keep_last=kept)
 
 
 def _prompts(fields: CompletionFields) -> list[Any]:

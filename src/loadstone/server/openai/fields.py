@@ -2,78 +2,64 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Literal
 
 from loadstone.engine.engine import Engine
 from loadstone.engine.requests import ContextOverflowError, Prompt, Request
 from loadstone.errors import RequestError
-from loadstone.sampling.params import SamplingParams
+from loadstone.sampling.params import MAX_STRING_CHARS, SamplingParams
 from loadstone.server.body import Fields
+from loadstone.server.limits import MAX_PROMPT_SCORES
+from loadstone.server.openai.constraints import ConstraintFields
+from loadstone.server.openai.sampling_fields import SpeltFields
 from loadstone.server.service import Service
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False
+    """No effect."""
 
 
-class SamplingFields(Fields):
-    """Those that go to SamplingParams as they are. It checks their ranges and their items."""
-
-    n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: Any = None
-    stop_token_ids: list[Any] | None = None
-    ignore_eos: bool | None = None
-    prompt_logprobs: int | None = None
-    allowed_token_ids: list[Any] | None = None
-    bad_words: list[Any] | None = None
-    detokenize: bool | None = None
-    skip_special_tokens: bool | None = None
-    spaces_between_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-
-
-class GenerationFields(SamplingFields):
+class GenerationFields(SpeltFields, ConstraintFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    logit_bias: dict[Any, Any] | None = None
+    n_predict: int | None = None
+    best_of: int = 1
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str = ""
-    user: str | None = None
+    request_id: str = ""
+
+    can_keep_first_tokens: ClassVar[bool] = False
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        limit: int | None = getattr(self, self._limit_field())
+        return limit
 
     def tokens_as_ids(self, service: Service) -> bool:
         asked = self.return_tokens_as_token_ids
         return service.settings.return_tokens_as_token_ids if asked is None else asked
 
     def own_names(self) -> dict[str, str]:
-        """The fields that the engine knows under other names, by those names."""
-        return {} if self.max_completion_tokens is None else {"max_tokens": "max_completion_tokens"}
+        return super().own_names() | {"max_tokens": self._limit_field(), "structured_outputs": self.constraint_field()}
 
     @contextlib.contextmanager
     def naming_own_fields(self) -> Iterator[None]:
         """Makes a refusal name the field that the client sent."""
+        names = self.own_names()
         try:
             yield
         except RequestError as error:
-            names, message = self.own_names(), str(error)
+            message = str(error)
             # Messages about other fields may quote the request, and "prompt" is also a plain word.
             if error.param in ("logprobs", "max_tokens", "min_tokens"):
                 message = re.sub(r"\b(logprobs|max_tokens)\b", lambda word: names.get(word[0], word[0]), message)
@@ -82,17 +68,19 @@ class GenerationFields(SamplingFields):
 
     def sampling_params(self, service: Service, **decided: Any) -> SamplingParams:
         """`decided` comes first, then the request's fields, then the model's defaults."""
-        if self.stream and self.prompt_logprobs is not None:
-            raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
-        given = {name: getattr(self, name) for name in self.model_fields_set & SamplingFields.model_fields.keys()}
+        self._require_coherent()
+        arguments = {"max_tokens": None, **self.sampling_arguments(service.sampling_defaults)}
         if self.token_limit is not None:
-            given["max_tokens"] = self.token_limit
-        if self.logit_bias:
-            given["logit_bias"] = {_token_id(key): bias for key, bias in self.logit_bias.items()}
-        return SamplingParams(**{"max_tokens": None, **service.sampling_defaults, **given, **decided})
+            arguments["max_tokens"] = self.token_limit
+        return SamplingParams(**{**arguments, "structured_outputs": self.constraint(), **decided})
 
     def prompt_tokens_kept(self, engine: Engine, default_room: int = 1) -> int | None:
         kept = self.truncate_prompt_tokens
+        if kept is not None and self.truncation_side == "right" and not self.can_keep_first_tokens:
+            raise RequestError(
+                'truncation_side "right" would cut off the end of the chat, which asks for the answer. Leave it out.',
+                "truncation_side",
+            )
         if kept == -1:
             return max(1, engine.max_model_len - (self.token_limit or max(default_room, self.min_tokens or 0)))
         if kept is not None and kept < 1:
@@ -110,6 +98,22 @@ class GenerationFields(SamplingFields):
         self.require_room(engine, prompt)
         return engine.requests.request(prompt, params, adapter, self.cache_salt)
 
+    def _limit_field(self) -> str:
+        if self.max_completion_tokens is not None:
+            return "max_completion_tokens"
+        return "n_predict" if self.max_tokens is None and self.n_predict not in (None, -1) else "max_tokens"
+
+    def _require_coherent(self) -> None:
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed. Set stream to false.", "prompt_logprobs")
+        if self.best_of not in (1, self.n):
+            raise RequestError(
+                "best_of cannot be honoured: searching among answers is not supported. Make it equal to n.", "best_of"
+            )
+        for name in ("cache_salt", "request_id"):
+            if len(getattr(self, name)) > MAX_STRING_CHARS:
+                raise RequestError(f"{name} has more than {MAX_STRING_CHARS} characters. Shorten it.", name)
+
 
 def require_room(engine: Engine, prompt: Prompt, wanted: int | None, name: str = "max_tokens") -> None:
     """The engine would cut an answer that does not fit, but a client that names a length relies on it."""
@@ -125,7 +129,15 @@ def require_room(engine: Engine, prompt: Prompt, wanted: int | None, name: str =
         )
 
 
-def _token_id(key: str) -> int:
-    if not re.fullmatch(r"-?[0-9]{1,18}", key):
-        raise RequestError(f'logit_bias has the key {key!r:.40}. Its keys must be token ids, like "42".', "logit_bias")
-    return int(key)
+def require_few_scores(engine: Engine, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    """Every choice repeats its prompt's scores, so a small request could ask for a reply of many gigabytes."""
+    if params.prompt_logprobs is None:
+        return
+    per_token = len(engine.tokenizer) if params.prompt_logprobs == -1 else params.prompt_logprobs + 1
+    scores = sum(len(prompt.token_ids) for prompt in prompts) * params.n * per_token
+    if scores > MAX_PROMPT_SCORES:
+        raise RequestError(
+            f"The reply would hold {scores:,} log-probabilities of prompt tokens, but the limit is "
+            f"{MAX_PROMPT_SCORES:,}. Send fewer prompts at once, or lower n or the number of alternatives.",
+            "prompt",
+        )
