@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from loadstone.engine.adapters import LoRARequest
     from loadstone.engine.llm import LLM
     from loadstone.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from loadstone.errors import CheckpointError, LoadstoneError
@@ -16,6 +17,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "GuidedDecodingParams",
+    "LoRARequest",
     "LoadstoneError",
     "Logprob",
     "RequestOutput",
@@ -30,6 +32,7 @@ _HOMES = {
     "CheckpointError": "errors",
     "CompletionOutput": "engine.outputs",
     "GuidedDecodingParams": "sampling.structured",
+    "LoRARequest": "engine.adapters",
     "LoadstoneError": "errors",
     "Logprob": "engine.outputs",
     "RequestOutput": "engine.outputs",

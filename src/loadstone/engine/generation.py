@@ -22,7 +22,7 @@ class Generation:
         self.request, self.listener = request, listener
         self._tokenizer, self._stream = tokenizer, stream
         self.sequences = [Sequence(request, choice) for choice in range(request.params.n)]
-        self._choices = [_Choice(request, index, tokenizer) for index in range(request.params.n)]
+        self._choices = [_Choice(sequence, tokenizer) for sequence in self.sequences]
         self._unfinished = request.params.n
         self.metrics = RequestMetrics(arrival_time=time.time())
         self._prompt_logprobs: list[Logprobs | None] = [None]
@@ -35,7 +35,7 @@ class Generation:
         self._prompt_logprobs.append(self._logprobs(scored.ratings or ()))
 
     def add_token(self, index: int, drawn: Drawn) -> bool:
-        """Returns whether that answer is now complete."""
+        """Returns whether that answer is now complete. Raises GenerationError if its constraint cannot go on."""
         choice = self._choices[index]
         news = choice.add(drawn.token_id, self._logprobs(drawn.ratings) if drawn.ratings else None)
         self._unfinished -= news.finished()
@@ -75,14 +75,14 @@ class Generation:
 
 
 class _Choice:
-    def __init__(self, request: Request, index: int, tokenizer: Tokenizer) -> None:
-        params = request.params
-        self._request = request
+    def __init__(self, sequence: Sequence, tokenizer: Tokenizer) -> None:
+        request, params, guide = sequence.request, sequence.request.params, sequence.guide
+        self._request, self._guide = request, guide
         self._stop_ids = frozenset(params.stop_token_ids or ())
         self._token_ids: list[int] = []
         self._texts: list[str] = []
         self._logprobs: list[Logprobs] = []
-        self._latest = CompletionOutput(index=index)
+        self._latest = CompletionOutput(index=sequence.choice)
         self._text = TextStream(
             tokenizer,
             () if request.encoder_decoder else request.prompt.token_ids,
@@ -90,8 +90,10 @@ class _Choice:
             include_stop=params.include_stop_str_in_output,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens,
-            strips_space=request.prompt.ends_in_label,
+            strips_space=guide.drops_space if guide else request.prompt.ends_in_label,
             end_text=request.end_text,
+            shown_ids=request.shown_ids,
+            verbatim=guide is not None,
         )
 
     def add(self, token_id: int, logprobs: Logprobs | None) -> CompletionOutput:
@@ -104,17 +106,22 @@ class _Choice:
             news.cumulative_logprob = (self._latest.cumulative_logprob or 0.0) + logprobs[token_id].logprob
 
         request = self._request
-        ends = token_id in request.end_ids or token_id in self._stop_ids
+        ends, may_stop, completes = token_id in request.end_ids or token_id in self._stop_ids, True, False
+        if self._guide:
+            shows_control = not params.skip_special_tokens or token_id in request.shown_ids
+            ends, may_stop, completes = self._guide.advance(token_id, shows_control)
         text = ""
         if (params.detokenize or request.end_text) and (params.include_stop_str_in_output or not ends):
-            text = self._text.push(token_id, may_stop=len(self._token_ids) > params.min_tokens)
+            text = self._text.push(token_id, may_stop=may_stop and len(self._token_ids) > params.min_tokens)
         is_last = len(self._token_ids) == request.max_tokens
-        if ends or is_last:
+        if ends or completes or is_last:
             text += self._text.finish()
         if (stop := self._text.stopped_by) is not None:
             news.finish_reason, news.stop_reason = "stop", None if stop == request.end_text else stop
         elif ends:
             news.finish_reason, news.stop_reason = "stop", None if token_id in request.end_ids else token_id
+        elif completes:
+            news.finish_reason = "stop"
         elif is_last:
             news.finish_reason = "length"
         news.text = text if params.detokenize else ""

@@ -5,10 +5,11 @@ import logging
 import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from loadstone.engine.grammar.compiler import Compiler
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import RequestError
 from loadstone.sampling.draw import Sampler
@@ -25,6 +26,10 @@ from loadstone.text import (
     longest_token_chars,
     reasoning_after,
 )
+from loadstone.text.constrained import starts_with_spare_space
+
+if TYPE_CHECKING:
+    from loadstone.engine.grammar.guide import Guide
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +71,10 @@ class Request:
     """Its number among the engine's adapters, or 0 for none."""
     cache_salt: str = ""
     """Only requests with the same salt share cached prefixes."""
+    shown_ids: frozenset[int] = frozenset()
+    """Special tokens that stay in the text, since they mark its parts."""
+    guide: "Guide | None" = None
+    """A constraint at its start. Each answer follows a copy."""
 
     @property
     def params(self) -> SamplingParams:
@@ -88,6 +97,7 @@ class RequestMaker:
         self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
         self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
         self._settings = settings
+        self._grammars = Compiler(tokenizer, vocab_size)
         self._has_warned = False
         self._numbers = itertools.count()
         # The system's randomness, or forked processes would all give the same answers.
@@ -117,7 +127,9 @@ class RequestMaker:
         )
         prompt = self.token_prompt(token_ids, text, keep_last)
         form = (options.get("chat_template"), options.get("tools") is not None)
-        reasoning = reasoning_after(self._tokenizer, text, *form, parser=self._settings.reasoning_parser)
+        continued = messages[-1] if options.get("continue_final_message") else None
+        parser = self._settings.reasoning_parser
+        reasoning = reasoning_after(self._tokenizer, text, *form, parser=parser, continued=continued)
         prompt, end = replace(prompt, reasoning=reasoning), chat_turn_end(self._tokenizer, *form)
         if end is None or (end.token_id or 0) >= self._vocab_size:
             return prompt
@@ -156,6 +168,11 @@ class RequestMaker:
         max_tokens = min(params.max_tokens or room, room)
         if params.ignore_eos:
             end_ids, end_text = frozenset(), None
+        guide = None
+        if params.structured_outputs is not None:
+            before = () if self.encoder_decoder else prompt.token_ids
+            drops_space = prompt.ends_in_label or starts_with_spare_space(self._tokenizer, before)
+            guide = self._grammars.guide(params, prompt.reasoning, end_ids, end_text, drops_space)
         return Request(
             id=str(next(self._numbers)),
             prompt=prompt,
@@ -166,6 +183,7 @@ class RequestMaker:
             end_text=end_text,
             adapter=0 if adapter is None else self.adapters[adapter],
             cache_salt=cache_salt,
+            guide=guide,
         )
 
     def _warn_if_unknown_to_model(self, end: TurnEnd) -> None:

@@ -13,6 +13,8 @@ class Sequence:
         self._tokens = np.array(request.prompt.token_ids, np.int64)
 
         self.sampler_memory: float | None = None
+        self.guide = request.guide and request.guide.copy()
+        """Moves only when a token is accepted, so a step can be asked for again."""
 
         self.scheduled_time: float | None = None
         """When it first joined a step, on `time.time()`'s clock."""
@@ -52,4 +54,5 @@ class Sequence:
     def ask_at(self, position: int) -> Ask:
         if position + 1 < self.prompt_length:
             return Score(int(self._tokens[position + 1]), self.request.params.prompt_logprobs or 0)
-        return Draw(self.request.sampler, self.choice, self.tokens, self.prompt_length, None, self.sampler_memory)
+        permitted = self.guide.permitted if self.guide else None
+        return Draw(self.request.sampler, self.choice, self.tokens, self.prompt_length, permitted, self.sampler_memory)

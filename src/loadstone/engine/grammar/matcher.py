@@ -1,0 +1,84 @@
+"""One text's place in a grammar."""
+
+import json
+from dataclasses import dataclass, replace
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+
+from loadstone.engine.grammar import faults
+from loadstone.engine.grammar.lexicon import Lexicon, Mask
+from loadstone.errors import DeadEndError
+
+_LIMITS = LLParserLimits(
+    step_max_items=faults.STEP_ITEMS,
+    max_items_in_row=faults.ROW_ITEMS,
+    step_lexer_fuel=faults.STEP_LEXER_FUEL,
+    max_lexer_states=faults.LEXER_STATES,
+    verbose_errors=False,
+)
+# Every text is matched after a space, which either the model writes or we do. Forcing would need an encoder that
+# changes no text, and would collide with banned tokens.
+_FRAME = '%llguidance {"no_forcing": true}\nstart: " " @answer'
+
+
+@dataclass
+class Matcher:
+    _lexicon: Lexicon
+    _state: LLMatcher
+    _before_space: LLMatcher | None
+    """Set until the first token, if a space at its start will be dropped from the text."""
+
+    @classmethod
+    def compiled(cls, lexicon: Lexicon, grammar: str, drops_space: bool) -> "Matcher":
+        """llguidance does this without the GIL."""
+        grammars = [{"lark_grammar": _FRAME}, {"name": "answer", "lark_grammar": grammar}]
+        fresh = LLMatcher(lexicon.for_matchers, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
+        state = fresh.deep_copy()
+        state.consume_tokens(lexicon.by_bytes(b" "))
+        if state.is_error():
+            cause = faults.gist(state.get_error())
+            fix = (
+                "Put it in quotes if it is not a control token"
+                if "special token" in cause
+                else "Correct or simplify it"
+            )
+            raise faults.refusal(f"The constraint cannot be compiled: {cause}. {fix}.")
+        return cls(lexicon, state, fresh if drops_space else None)
+
+    def copy(self, at_text_start: bool = True) -> "Matcher":
+        before = self._before_space.deep_copy() if self._before_space and at_text_start else None
+        return replace(self, _state=self._state.deep_copy(), _before_space=before)
+
+    def permitted(self) -> Mask:
+        mask = self._mask_of(self._state)
+        return mask & ~self._lexicon.spaced | self._mask_of(self._before_space) if self._before_space else mask
+
+    def accepts(self, more: bytes = b"") -> bool:
+        """Whether the text would satisfy the grammar if it ended after `more`."""
+        if not more:
+            return self._state.is_accepting()
+        probe = self._lexicon.by_bytes(more)
+        return self._reading(more).validate_tokens([*probe, self._lexicon.end]) > len(probe)
+
+    def consume(self, token_id: int) -> None:
+        self._state, self._before_space = self._reading(self._lexicon.spellings[token_id]), None
+        self._state.consume_token(token_id)
+        _require_alive(self._state)
+
+    def _reading(self, data: bytes) -> LLMatcher:
+        return self._before_space if self._before_space and data.startswith(b" ") else self._state
+
+    def _mask_of(self, state: LLMatcher) -> Mask:
+        mask = np.frombuffer(state.compute_bitmask(), np.uint32, self._lexicon.words)
+        _require_alive(state)
+        return mask
+
+
+def _require_alive(state: LLMatcher) -> None:
+    if state.is_error():
+        raise DeadEndError(
+            f"The constraint cannot be followed any further: {faults.gist(state.get_error())}. Simplify it: in a "
+            "grammar, match runs of characters with terminals, and repeat with * or + and not by recursion.",
+            "structured_outputs",
+        )

@@ -1,0 +1,107 @@
+"""A JSON schema as a rule of llguidance's Lark."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from loadstone.engine.grammar.faults import MAX_DEPTH, gist, refusal, require_small
+from loadstone.engine.grammar.keywords import Schema, enforceable
+from loadstone.errors import RequestError
+from loadstone.sampling.structured import json_value
+
+WHITESPACE = r" |\n[ \t]{0,40}"
+"""Enough for JSON as people write it. Small models fill any more with blanks."""
+
+_HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_OF_OBJECTS = frozenset({"properties", "patternProperties", "additionalProperties", "required", "minProperties"})
+
+
+def json_rule(schema: Any, lenient: bool = False, *, whitespace: str | None = WHITESPACE, closed: bool = False) -> str:
+    """`lenient` drops what cannot be enforced, and never refuses. `closed` is disable_additional_properties."""
+    try:
+        return _checked_rule(schema, _Rewriter(lenient), whitespace, closed)
+    except RequestError:
+        if not lenient:
+            raise
+    return json_rule({"type": "object"}, whitespace=whitespace)
+
+
+def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, closed: bool) -> str:
+    from llguidance import LLMatcher
+
+    if isinstance(given, str):
+        require_small(given, "The JSON schema")
+    schema = rewriter.rewritten(json_value(given, "The JSON schema"))
+    if not isinstance(schema, dict):
+        raise refusal(f"The JSON schema must be an object, but is {schema!r:.60}.")
+    own = schema.get("x-guidance", {})
+    if not isinstance(own, dict):
+        raise refusal("The JSON schema's x-guidance must be an object. Leave it out.")
+    spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
+    sets_spacing = any(name.startswith("whitespace") for name in own)
+    # Without these escapes, a model that begins "\u00e9" is forced into a control character.
+    options = {"lenient": rewriter.lenient, "json_allow_general_unicode_escapes": True}
+    schema["x-guidance"] = {**options, **({} if sets_spacing else spacing), **own}
+    # Checked while still open: closing could set apart the branches of a oneOf that really overlap.
+    if report := LLMatcher.validate_grammar(f"start: {_rule(schema)}"):
+        cause = gist(report).split("failed to compile JSON schema: ")[-1]
+        raise refusal(f"The JSON schema cannot be enforced: {_explained(cause)}")
+    for each in rewriter.objects:
+        if closed or not (rewriter.merges or _needs_unlisted(each)):
+            each.setdefault("additionalProperties", False)
+    return _rule(schema)
+
+
+def _rule(schema: Schema) -> str:
+    rule = f"%json {json.dumps(schema, separators=(',', ':'))}"
+    require_small(rule, "The JSON schema")
+    return rule
+
+
+def _needs_unlisted(schema: Schema) -> bool:
+    """Given the chance, a model goes on inventing properties. So it gets none, unless the schema calls for them."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not (listed and isinstance(listed, dict) and isinstance(required, list)):
+        return True
+    unlisted = any(not isinstance(name, str) or name not in listed for name in required)
+    return unlisted or not schema.keys().isdisjoint({"minProperties", "const", "enum"})
+
+
+def _explained(cause: str) -> str:
+    if "oneOf" in cause:
+        return (
+            "an answer could match two branches of a oneOf. Use anyOf, or give each branch a required property with "
+            "a const of its own."
+        )
+    if "regex" in cause and "range" not in cause:
+        return f"a pattern is not supported ({cause}). Rewrite that pattern, or leave it out."
+    return f"{cause}. Change that part, or leave it out."
+
+
+@dataclass
+class _Rewriter:
+    lenient: bool
+    objects: list[Schema] = field(default_factory=list)
+    """The parts of the result that list properties."""
+    merges: bool = False
+    """Whether several schemas may describe one object, so that none of them has all its properties."""
+
+    def rewritten(self, node: Any, path: tuple[str | int, ...] = ()) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise refusal(f"The JSON schema is nested more than {MAX_DEPTH} levels deep. Move parts into $defs.")
+        if isinstance(node, list):
+            return [self.rewritten(each, (*path, index)) for index, each in enumerate(node)]
+        if not isinstance(node, dict):
+            return node
+        parts = len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
+        self.merges |= parts + len(node.keys() & {"$ref", "anyOf", "oneOf"}) + bool(node.keys() & _OF_OBJECTS) > 1
+        for keyword, value in node.items():
+            if keyword in _HOLD_MAPS and isinstance(value, dict):
+                node[keyword] = {name: self.rewritten(each, (*path, keyword, name)) for name, each in value.items()}
+            elif keyword in _HOLD_SCHEMAS:
+                node[keyword] = self.rewritten(value, (*path, keyword))
+        schema = enforceable(node, path, self.lenient)
+        if isinstance(schema, dict) and schema.keys() & {"properties", "patternProperties"}:
+            self.objects.append(schema)
+        return schema
