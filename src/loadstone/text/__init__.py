@@ -1,8 +1,10 @@
 """Tokenizers, chat templates and streaming decode."""
 
-from loadstone.text.chat import chat_turn_end, encode_chat
+from loadstone.text.calls.formats import TOOL_CALL_PARSERS
+from loadstone.text.chat import chat_call_format, chat_turn_end, encode_chat
 from loadstone.text.load import load_tokenizer, tokenizer_of
-from loadstone.text.reasoning import Reasoning, reasoning_after
+from loadstone.text.parsers import check_parsers
+from loadstone.text.reasoning import REASONING_PARSERS, Reasoning, reasoning_after
 from loadstone.text.stream import TextStream
 from loadstone.text.template import check_template
 from loadstone.text.tokenizer import (
@@ -18,11 +20,15 @@ from loadstone.text.tokenizer import (
 from loadstone.text.turn_end import TurnEnd
 
 __all__ = [
+    "REASONING_PARSERS",
+    "TOOL_CALL_PARSERS",
     "Reasoning",
     "TextStream",
     "Tokenizer",
     "TurnEnd",
+    "chat_call_format",
     "chat_turn_end",
+    "check_parsers",
     "check_template",
     "doubtful_end_ids",
     "encode_chat",

@@ -18,7 +18,7 @@ _FORMS_KEPT = 8
 class ChatForm:
     def __init__(self, template: str, vocabulary: Vocabulary, stand_in: StandIn | None = None) -> None:
         self.template, self._vocabulary, self._stand_in = template, vocabulary, stand_in
-        self._unread: set[str] = set()
+        self._warnings: set[str] = set()
 
     @cached_property
     def shield(self) -> ControlShield:
@@ -30,15 +30,10 @@ class ChatForm:
             return turn_end_of(self.template, self._vocabulary)
         return None if self._stand_in.next_turn is None else TurnEnd(self._stand_in.next_turn, of_transcript=True)
 
-    def warn_if_unread(self, name: str) -> None:
-        """`name` is a part of a chat, such as tools, of which most templates know nothing."""
-        if name not in self.template and name not in self._unread:
-            self._unread.add(name)
-            logger.warning(
-                "The chat template has no place for %s, so the model does not see them. "
-                "Use a model or a template that is made for tools.",
-                name,
-            )
+    def warn_once(self, warning: str) -> None:
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            logger.warning(warning)
 
     def framed(self, ids: list[int]) -> list[int]:
         """A template writes its own special tokens, but a plain transcript gets those of any text."""

@@ -30,6 +30,13 @@ def without_wedges(prompt: str) -> str:
     return prompt.replace(_WEDGE, "")
 
 
+def _untrusted_part(message: Message) -> Message:
+    """The arguments of a call often quote what a user or a tool has said."""
+    if message["role"] not in _TRUSTED_ROLES:
+        return message
+    return {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
+
+
 def _looks_like_a_marker(text: str) -> bool:
     """An added word such as "message", or a sign such as "==", is in a template's code by chance."""
     kinds = {unicodedata.category(char)[0] for char in text if char not in ("_", SPACE_MARK)}
@@ -50,17 +57,20 @@ class ControlShield:
         # Such a model holds the control tokens as pieces, and would find them even in text that normalises to them.
         self._model_finds_them = isinstance(vocabulary.encoder.model, models.Unigram)
 
-    def shielded(self, messages: Sequence[Message]) -> list[Message] | None:
-        """The messages with their wedges, or None if the usual encoder is safe for them as they are."""
+    def shielded(self, messages: Sequence[Message], data: Any = None) -> tuple[list[Message], Any] | None:
+        """The messages and other untrusted data with their wedges, or None if the usual encoder is safe for them."""
         if not self._control:
             return None
         wedger = _Wedger(self._texts, self._start)
-        untrusted = [message for message in messages if message["role"] not in _TRUSTED_ROLES]
+        untrusted = [_untrusted_part(message) for message in messages]
         try:
-            wedged = [message if message["role"] in _TRUSTED_ROLES else wedger.wedged(message) for message in messages]
+            parts, wedged_data = wedger.wedged([untrusted, data])
         except RecursionError:
             raise RequestError("A message is nested too deeply. Send its data as a string.", "messages") from None
-        return wedged if wedger.count or self._model_finds_them or self._normalises_into_control(untrusted) else None
+        if not (wedger.count or self._model_finds_them or self._normalises_into_control([untrusted, data])):
+            return None
+        pairs = zip(messages, parts, strict=True)
+        return [{**whole, **part} if whole["role"] in _TRUSTED_ROLES else part for whole, part in pairs], wedged_data
 
     def encode(self, wedged_prompt: str) -> tuple[str, list[int]]:
         """The prompt without its wedges, and its ids."""
@@ -77,13 +87,13 @@ class ControlShield:
                 )
         return without_wedges(wedged_prompt), encoding.ids
 
-    def _normalises_into_control(self, messages: Sequence[Message]) -> bool:
+    def _normalises_into_control(self, untrusted: object) -> bool:
         """Whether a look-alike, in full-width letters say, would become a token that is matched after normalising."""
         normalizer = self._vocabulary.encoder.normalizer
         exposed = [token.content for token in self._control.values() if token.normalized]
         if normalizer is None or not exposed:
             return False
-        written = json.dumps(messages, ensure_ascii=False, default=str, skipkeys=True)
+        written = json.dumps(untrusted, ensure_ascii=False, default=str, skipkeys=True)
         text = normalizer.normalize_str(written.encode(errors="replace").decode())
         return any(token in text or normalizer.normalize_str(token) in text for token in exposed)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, RequestError
 
 USE_ANOTHER = "Pass --tokenizer (tokenizer= in Python) with a folder or hub id that has this model's tokenizer.json."
 
@@ -21,3 +21,7 @@ def reported_as(error_for: Callable[[BaseException], LoadstoneError]) -> Iterato
         raise
     except BaseException as error:
         raise error_for(error) from error
+
+
+class TemplateLimitError(RequestError):
+    """A chat template that takes too long, or makes too much."""

@@ -80,6 +80,7 @@ def _parsed_call(call: object, where: str) -> Message:
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise _refusal(f"{where}.function.arguments is not valid JSON ({error}). Send a JSON object.") from None
+        except (ValueError, RecursionError):
+            # Agents send back what the model wrote, so refusing a broken call would end their conversation for good.
+            arguments = {"invalid_json": arguments}
     return {**call, "function": {**function, "arguments": arguments}}

@@ -2,7 +2,23 @@
 
 from dataclasses import dataclass
 
+from loadstone.text.messages import Message, plain_messages
 from loadstone.text.tokenizer import Tokenizer
+
+_THINK = ("<think>", "</think>")
+_OWN_MARKERS = {
+    "mistral": ("[THINK]", "[/THINK]"),
+    "seed_oss": ("<seed:think>", "</seed:think>"),
+    "minimax_m3": ("<mm:think>", "</mm:think>"),
+    "gemma4": ("<|channel>thought", "<channel|>"),
+    "granite": ("Here is my thought process:", "Here is my response:"),
+}
+_THINKERS = (
+    "deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 glm45 glm47 granite_thinking_parser holo2 kimi_k2 ling3 mimo "
+    "minimax_m2 nemotron_v3 olmo3 poolside_v1 qwen3 step3 step3p5 step5"
+)
+_MARKERS = dict.fromkeys(_THINKERS.split(), _THINK) | _OWN_MARKERS
+REASONING_PARSERS = ("auto", "none", *sorted(_MARKERS))
 
 
 @dataclass(frozen=True)
@@ -11,14 +27,38 @@ class Reasoning:
     end: str
     opened: bool
     """Whether the prompt has already written `start`. If not, the model may write it first, or not reason at all."""
+    resumed: bool = False
+    """Whether the prompt has also written some of the reasoning."""
 
 
 def reasoning_after(
-    tokenizer: Tokenizer, prompt: str, chat_template: str | None, has_tools: bool, *, parser: str
+    tokenizer: Tokenizer,
+    prompt: str,
+    chat_template: str | None,
+    has_tools: bool,
+    *,
+    parser: str,
+    continued: Message | None = None,
 ) -> Reasoning | None:
-    """None if the answer to this prompt cannot begin with reasoning."""
-    start, end = "<think>", "</think>"
+    """None if the answer to this prompt cannot begin with reasoning. `continued` is the message that it goes on with."""
     template = tokenizer._chats.chosen(chat_template, has_tools=has_tools).template
-    if parser == "none" or end not in template or prompt.rstrip().endswith(end):
+    markers = _markers_of(tokenizer, template) if parser == "auto" else _MARKERS.get(parser)
+    if markers is None:
         return None
-    return Reasoning(start, end, opened=prompt.rstrip().endswith(start))
+    (start, end), prompt = markers, prompt.rstrip()
+    begun = "" if continued is None else plain_messages([continued])[0]["content"].strip()
+    if prompt.endswith(start):
+        return Reasoning(start, end, opened=True)
+    if not begun:
+        return None if prompt.endswith(end) else Reasoning(start, end, opened=False)
+    # Only the final message counts: an earlier one may quote a marker.
+    is_open = begun.startswith(start) or prompt.removesuffix(begun).rstrip().endswith(start)
+    return Reasoning(start, end, opened=True, resumed=True) if is_open and end not in begun else None
+
+
+def _markers_of(tokenizer: Tokenizer, template: str) -> tuple[str, str] | None:
+    """Those that the template knows, or failing that, those that the vocabulary has a token for."""
+    known = (_THINK, *_OWN_MARKERS.values())
+    in_template = [(start, end) for start, end in known if end in template]
+    in_vocabulary = [(start, end) for start, end in known if tokenizer._vocabulary.encoder.token_to_id(end) is not None]
+    return next(iter(in_template + in_vocabulary), None)

@@ -19,6 +19,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 from loadstone.errors import RequestError
+from loadstone.text.faults import TemplateLimitError
 
 MAX_TEMPLATE_CHARS = 200_000
 MAX_OUTPUT_CHARS = 32_000_000
@@ -72,7 +73,7 @@ def _compiled(template: str) -> jinja2.Template:
 
 
 def _exceeded(what: str) -> NoReturn:
-    raise RequestError(f"The chat template {what}. Shorten the chat, or use a simpler template.", "messages")
+    raise TemplateLimitError(f"The chat template {what}. Shorten the chat, or use a simpler template.", "messages")
 
 
 def _check(size: int = 0) -> None:

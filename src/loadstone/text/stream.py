@@ -1,7 +1,7 @@
 """Turns one output's tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from loadstone.text.tidy import SpaceTidier
 from loadstone.text.tokenizer import Tokenizer
@@ -50,25 +50,31 @@ class TextStream:
         spaces_between_special_tokens: bool = True,
         strips_space: bool = False,
         end_text: str | None = None,
+        shown_ids: Collection[int] = (),
+        verbatim: bool = False,
     ) -> None:
-        """`end_text` is a stop string that is never part of the text. `strips_space` drops a space at the start."""
+        """`end_text` is a stop string that is never part of the text. `strips_space` drops a space at the start.
+
+        `shown_ids` are special tokens that are not skipped. A `verbatim` text is just its tokens' bytes, as a grammar
+        sees them.
+        """
         self.stopped_by: str | None = None
         self._vocabulary = tokenizer._vocabulary
         self._searches = [_StopSearch(text) for text in (*stop, end_text) if text]
         self._end_text = end_text
-        self._tidier = SpaceTidier() if self._vocabulary.tidies_spaces else None
+        self._tidier = SpaceTidier() if self._vocabulary.tidies_spaces and not verbatim else None
         self._include_stop = include_stop
-        self._skip_special = skip_special_tokens
-        self._joins_added_tokens = not (skip_special_tokens or spaces_between_special_tokens)
+        self._skip_special, self._shown_ids = skip_special_tokens, shown_ids
+        self._joins_added_tokens = not (skip_special_tokens or spaces_between_special_tokens or verbatim)
         self._after_added_token = False
         self._held = ""
 
         prompt_end = b""
-        for token_id in reversed(prompt_ids):
+        for token_id in () if verbatim else reversed(prompt_ids):
             prompt_end = self._vocabulary.bytes_of(token_id, skip_special_tokens) + prompt_end
             if len(prompt_end) >= _LONGEST_UNFINISHED:
                 break
-        self._strips_space = strips_space or (self._vocabulary.strips_first_space and not prompt_end)
+        self._strips_space = strips_space or (self._vocabulary.strips_first_space and not (prompt_end or verbatim))
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._utf8.decode(prompt_end)  # A prompt of ids can end inside a character, which the output completes.
 
@@ -104,7 +110,7 @@ class TextStream:
         return text[:certain]
 
     def _next_bytes(self, token_id: int) -> bytes:
-        data = self._vocabulary.bytes_of(token_id, self._skip_special)
+        data = self._vocabulary.bytes_of(token_id, self._skip_special and token_id not in self._shown_ids)
         if self._joins_added_tokens:
             # As in vLLM, the setting never adds a space: it only leaves the second of two added tokens as written.
             added = self._vocabulary.added.get(token_id)

@@ -57,8 +57,7 @@ def render_chat(
             "so they cannot both be true. To continue, set add_generation_prompt to false.",
             "continue_final_message",
         )
-    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
-        raise RequestError("tools must be a list of dicts, each with the JSON schema of one tool.", "tools")
+    require_tool_list(tools)
     _require_jinja_tags(template)
     if continue_final_message:
         messages = _with_end_marked(messages, continue_final_message)
@@ -70,6 +69,11 @@ def render_chat(
         )
     prompt = render(template, {"documents": None, **variables, **chat})
     return _cut_at_end_mark(prompt) if continue_final_message else prompt
+
+
+def require_tool_list(tools: object) -> None:
+    if tools is not None and not (isinstance(tools, list | tuple) and all(isinstance(t, Mapping) for t in tools)):
+        raise RequestError("tools must be a list of dicts, each with the JSON schema of one tool.", "tools")
 
 
 def _require_jinja_tags(template: str) -> None:

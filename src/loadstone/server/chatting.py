@@ -1,0 +1,126 @@
+"""One turn of a chat, whatever the protocol: its prompt, its request, and the parts of its answer."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+from loadstone.engine.grammar import json_rule, rule_of
+from loadstone.engine.outputs import CompletionOutput
+from loadstone.engine.requests import Request
+from loadstone.errors import RequestError
+from loadstone.sampling.params import SamplingParams
+from loadstone.sampling.structured import StructuredOutputsParams
+from loadstone.server.service import Service
+from loadstone.server.toolset import Named, ToolChoice, Toolset
+from loadstone.text import Reasoning, Tokenizer, chat_call_format, token_bytes
+from loadstone.text.answer import AnswerParser
+from loadstone.text.calls.forcing import only_calls, text_or_calls
+from loadstone.text.calls.reading import Calling
+from loadstone.text.calls.rules import Rules
+from loadstone.text.constrained import control_tokens
+from loadstone.text.messages import Message, checked_messages
+from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
+from loadstone.text.roles import SYSTEM_ROLES
+
+__all__ = ["AnswerReader", "CallArguments", "CallStart", "ChatTurn", "Named", "Part", "Said", "Thought", "ToolChoice"]
+
+
+class ChatTurn:
+    def __init__(
+        self,
+        service: Service,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = "auto",
+        allowed_tools: Collection[str] | None = None,
+        parallel_tool_calls: bool = True,
+        reasoning_effort: str | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        keep_last: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Messages and tools are in the form of OpenAI's chat. `options` are those of `text.encode_chat`."""
+        settings, self._engine = service.settings, service.engine
+        self._toolset = toolset = Toolset(tools, tool_choice, allowed_tools)
+        parser = settings.tool_call_parser
+        if toolset.is_forced and parser == "none":
+            message = (
+                "tool_choice asks for a call, but this server runs with --tool-call-parser none. Leave either out."
+            )
+            raise RequestError(message, "tool_choice")
+        effort = {"reasoning_effort": reasoning_effort, "enable_thinking": reasoning_effort != "none"}
+        asked = {**(effort if reasoning_effort else {}), **(template_kwargs or {})}
+        system = settings.system_prompt
+        if system and not any(message["role"] in SYSTEM_ROLES for message in checked_messages(messages)):
+            messages = [{"role": "system", "content": system}, *messages]
+        self.prompt = self._engine.requests.chat_prompt(
+            messages,
+            keep_last=keep_last,
+            tools=toolset.shown or None,
+            tool_call_parser=parser,
+            template_kwargs={**settings.default_chat_template_kwargs, **asked},
+            **options,
+        )
+
+        self._calling, reasoning = None, self.prompt.reasoning
+        markers = reasoning.start + reasoning.end if reasoning else ""
+        if toolset.callable and parser != "none":
+            format = chat_call_format(self._engine.tokenizer, options.get("chat_template"), parser)
+            format.require_writable(toolset.tools)
+            several = parallel_tool_calls and not isinstance(tool_choice, Named)
+            self._calling, markers = Calling(format, toolset.tools, several), markers + format.markers
+        control = control_tokens(self._engine.tokenizer).items() if markers else ()
+        self._tokens = {text: token_id for token_id, text in control if text.strip() and text in markers}
+        self._hidden = tuple(self._tokens)
+
+    def request(self, params: SamplingParams, adapter: str | None = None, cache_salt: str = "") -> Request:
+        if not params.skip_special_tokens:
+            self._hidden = ()
+        if self._calling and (self._toolset.needs_grammar or params.structured_outputs):
+            self._calling = replace(self._calling, only_first=params.structured_outputs is not None)
+            grammar = self._grammar(self._calling, params.structured_outputs)
+            params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
+        request = self._engine.requests.request(self.prompt, params, adapter, cache_salt)
+        return replace(request, shown_ids=frozenset(self._tokens.values()))
+
+    def reader(self) -> "AnswerReader":
+        """For one answer to the request."""
+        reasoning = self.prompt.reasoning
+        return AnswerReader(AnswerParser(reasoning, self._calling, self._hidden), reasoning, self._engine.tokenizer)
+
+    def _grammar(self, calling: Calling, constraint: StructuredOutputsParams | None) -> str:
+        """A constraint is on what is said, so it leaves the model free to call instead."""
+        rules, is_forced = Rules(self._tokens, json_rule), self._toolset.is_forced
+        answers = only_calls if is_forced or constraint else text_or_calls
+        start = answers(rules, calling.format, self._toolset.callable, calling.parallel)
+        if constraint and not is_forced:
+            start += f" | {rules.add(rule_of(constraint, self._engine.tokenizer))}"
+        return rules.grammar(start)
+
+
+class AnswerReader:
+    def __init__(self, parser: AnswerParser, reasoning: Reasoning | None, tokenizer: Tokenizer) -> None:
+        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+        """It is tool_calls only if every call is whole."""
+        self._parser, self._tokenizer = parser, tokenizer
+        self._awaited = reasoning.end.encode() if reasoning else None
+        self._tail, self._tokens_until_end = b"", 0
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """With those of the markers."""
+        return self._tokens_until_end if self._parser.has_thought else 0
+
+    def push(self, answer: CompletionOutput) -> list[Part]:
+        """Takes a token's news, or a whole answer."""
+        for token_id in answer.token_ids:
+            if self._awaited is None:
+                break
+            self._tokens_until_end += 1
+            self._tail = self._tail[-len(self._awaited) :] + token_bytes(self._tokenizer, token_id)
+            self._awaited = None if self._awaited in self._tail else self._awaited
+        parts = self._parser.push(answer.text, last=answer.finished())
+        is_calling = answer.finish_reason == "stop" and self._parser.made_calls
+        self.finish_reason = "tool_calls" if is_calling else answer.finish_reason
+        return parts

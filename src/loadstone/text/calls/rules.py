@@ -1,0 +1,84 @@
+"""Collects the rules of a grammar in llguidance's Lark."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from loadstone.errors import RequestError
+from loadstone.text.calls.tool import Schema, Tool
+
+ANY_TEXT = "/(?s:.*)/"
+# The spacing of templates' tojson, so that the next turn's prompt repeats the call and finds it in the cache.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# A function takes no arguments beyond those that it lists, unless its schema has more to say.
+_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
+_MOST_CHARS = 1 << 20
+
+
+class Rules:
+    def __init__(self, tokens: Mapping[str, int], json_rule: Callable[[Schema, bool], str]) -> None:
+        """`tokens` are the markers that are control tokens. `json_rule` takes a schema, and whether to be lenient."""
+        self.tokens, self._json_rule = tokens, json_rule
+        self._token = re.compile(f"({'|'.join(map(re.escape, sorted(tokens, key=len, reverse=True))) or '(?!)'})")
+        self._lines: list[str] = []
+        self._chars = 0
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines, ""])
+
+    def add(self, expression: str) -> str:
+        return self._define(f"part_{len(self._lines)}", expression)
+
+    def terminal(self, expression: str) -> str:
+        return self._define(f"TEXT_{len(self._lines)}", expression)
+
+    def fixed(self, text: str) -> str:
+        pieces = filter(None, self._token.split(text))
+        return " ".join(f"<[{self.tokens[each]}]>" if each in self.tokens else quoted(each) for each in pieces)
+
+    def text_before(self, marker: str, text: str = ANY_TEXT, space: str = "") -> str:
+        """Text in which the marker is not, then `space`, then the marker."""
+        free = f"({text} & ~({ANY_TEXT} {quoted(marker)} {ANY_TEXT}))"
+        if marker in self.tokens:
+            return f"{self.terminal(f'{free} {quoted(space)}')} {self.fixed(marker)}"
+        # The lexer never backs up, so the text and its end must be one terminal.
+        return self.terminal(f"{free} {quoted(space + marker)}")
+
+    def arguments(self, tool: Tool) -> str:
+        is_plain = "properties" in tool.parameters and tool.parameters.keys() <= _PLAIN_OBJECT
+        closed = {"additionalProperties": False} if is_plain else {}
+        return self._json(tool, {**closed, **tool.parameters, "type": "object"})
+
+    def argument(self, tool: Tool, key: str) -> str:
+        schema = tool.properties[key]
+        shared = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
+        return self._json(tool, {**shared, **schema} if isinstance(schema, Mapping) else {})
+
+    def in_order(self, tool: Tool, items: Sequence[str], separator: str = "") -> str:
+        """One item for each of the tool's properties, of which those that are not required may be left out."""
+        first = later = '""'
+        for key, item in reversed(list(zip(tool.properties, items, strict=True))):
+            present, required = self.add(f"{item} {later}"), tool.requires(key)
+            first = self.add(present if required else f"{present} | {first}")
+            later = self.add(f"{self.fixed(separator)} {present}" + ("" if required else f" | {later}"))
+        return first
+
+    def _json(self, tool: Tool, schema: Schema) -> str:
+        """Only a strict tool is refused for a keyword that cannot be enforced."""
+        try:
+            rule = self._json_rule({**schema, "x-guidance": _SPACING}, not tool.strict)
+        except RequestError as error:
+            raise RequestError(f"The tool {tool.name!r:.80} is strict. {error}", "tools") from None
+        return self.add(rule)
+
+    def _define(self, name: str, expression: str) -> str:
+        self._lines.append(f"{name}: {expression}")
+        self._chars += len(expression)
+        if self._chars > _MOST_CHARS:
+            message = f"The tools make a grammar of more than {_MOST_CHARS:,} characters. Give fewer or smaller ones."
+            raise RequestError(message, "tools")
+        return name
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text)

@@ -1,0 +1,38 @@
+"""Moves system messages to where a template has a place for them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+from loadstone.text.messages import Message
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
+    """The chat as it is; then with one system message, at the start; then with none.
+
+    The others become the user's where they stand, so that a later one leaves the cached start of the prompt as it was.
+    """
+    yield messages
+    leading = sum(1 for _ in itertools.takewhile(_is_system, messages))
+    as_user = [{**message, "role": "user"} if _is_system(message) else message for message in messages]
+    if leading and sum(map(_is_system, messages)) > 1:
+        yield [_joined(messages[:leading]), *joined_turns(as_user[leading:])]
+    if any(map(_is_system, messages)):
+        yield joined_turns(as_user)
+
+
+def joined_turns(messages: Iterable[Message]) -> list[Message]:
+    """With the messages that follow each other from one speaker put together, for templates that insist on turns."""
+    turns: list[Message] = []
+    for role, run in itertools.groupby(messages, lambda message: None if "tool_calls" in message else message["role"]):
+        turns += [_joined(list(run))] if role in ("user", "assistant") else run
+    return turns
+
+
+def _is_system(message: Message) -> bool:
+    return message["role"] in SYSTEM_ROLES
+
+
+def _joined(messages: Sequence[Message]) -> Message:
+    return {**messages[0], "content": "\n\n".join(message["content"] for message in messages if message["content"])}
