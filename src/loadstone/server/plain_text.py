@@ -1,0 +1,64 @@
+"""What the protocols that continue a plain text have in common: TGI's, TGIS's, DistServe's and KoboldAI's."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+
+from loadstone.engine.engine import Engine
+from loadstone.engine.outputs import Logprob, Logprobs
+from loadstone.engine.requests import Prompt
+from loadstone.errors import RequestError
+from loadstone.server.service import Service
+from loadstone.text.spans import start_token_ids
+
+MAX_LISTED_CHARS = 2_000_000
+
+
+def cut_prompt(engine: Engine, text: str, kept: int | None, lasting: str = "") -> Prompt:
+    """At most `kept` tokens of `lasting + text`. The start of `text` goes first; a start token stays."""
+    prompt = engine.requests.text_prompt(lasting + text, keep_last=kept)
+    if prompt.text is not None:
+        return prompt
+    head = [*start_token_ids(engine.tokenizer), *engine.tokenizer.encode(lasting, add_special_tokens=False)]
+    del head[len(prompt.token_ids) - 1 :]
+    return engine.requests.token_prompt(head + prompt.token_ids[len(head) :])
+
+
+def adapter_named(service: Service, name: str | None, field: str) -> str | None:
+    """Unlike a model's name, an adapter's that is not known never means the model."""
+    adapters = service.engine.requests.adapters
+    if name in adapters:
+        return name
+    if name and name not in service.model_names:
+        raise RequestError(
+            f"{field} is {name!r:.200}, but the server's adapters are: {', '.join(adapters) or 'none'}. "
+            "Name one of those, or load this one with --lora-modules.",
+            field,
+        )
+    return None
+
+
+@contextlib.contextmanager
+def calling(own_names: Mapping[str, str]) -> Iterator[None]:
+    """Makes a refusal use the protocol's names, given by those that the engine has for the same fields."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param in own_names:
+            # Other names without an underscore, such as "stop", may be there as plain words.
+            names = re.compile(rf"\b({error.param}|\w+_\w+)\b")
+            error.args = (names.sub(lambda name: own_names.get(name[0], name[0]), str(error)),)
+            error.param = own_names[error.param]
+        raise
+
+
+def likeliest(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
+    return sorted((each for each in position.items() if each[1].rank <= count), key=lambda each: each[1].rank)
+
+
+def require_listable(chars: int) -> None:
+    """A reply that lists every token takes hundreds of times the text's size in memory."""
+    if chars > MAX_LISTED_CHARS:
+        raise RequestError(
+            f"The text to tokenise has {chars:,} characters, but the limit is {MAX_LISTED_CHARS:,}. Send it in parts."
+        )
