@@ -52,12 +52,20 @@ def _breakers(params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> 
     if texts is None and token_ids is None:
         texts = _DRY_BREAKERS
     # After a letter, a text is spelt as it would be in the middle of an answer.
-    lasts = [token for text in texts or () for token in tokenizer.encode(f"a{text}", add_special_tokens=False)[-1:]]
+    encoded = (_encoded(f"a{text}", tokenizer, "dry_sequence_breakers") for text in texts or ())
+    lasts = [ids[-1] for ids in encoded if ids]
     return frozenset(lasts + known_tokens(token_ids or (), vocab_size, "dry_sequence_breaker_ids"))
 
 
 def _spellings(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> tuple[tuple[int, ...], ...]:
     """Each word's tokens at the start of a text, and after a space."""
     texts = (lead + (word.lstrip() or word) for word in words for lead in ("", " "))
-    encoded = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
+    encoded = (_encoded(text, tokenizer, "bad_words") for text in texts)
     return tuple({tuple(known_tokens(token_ids, vocab_size, "bad_words")) for token_ids in encoded if token_ids})
+
+
+def _encoded(text: str, tokenizer: Tokenizer, name: str) -> list[int]:
+    try:
+        return tokenizer.encode(text, add_special_tokens=False)
+    except RequestError as error:
+        raise RequestError(f"{name}: {error}", name) from None

@@ -1,4 +1,4 @@
-"""Lists the names under which the model is served."""
+"""Lists the names under which the model and its adapters are served."""
 
 from fastapi import Request, Response
 
@@ -12,12 +12,15 @@ router = Routes("OpenAI", error_body)
 
 @router.get("/v1/models")
 async def models(http: Request) -> Response:
+    """The served names, then the adapters."""
     service = service_of(http)
-    return json_response({"object": "list", "data": [_card(service, name) for name in service.model_names]})
+    names = [*service.model_names, *service.engine.requests.adapters]
+    return json_response({"object": "list", "data": [_card(service, name) for name in names]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(http: Request, name: str) -> Response:
+    """One served name or adapter."""
     if not name:
         return await models(http)
     service = service_of(http)
@@ -26,10 +29,14 @@ async def model(http: Request, name: str) -> Response:
 
 
 def _card(service: Service, name: str) -> Json:
+    settings = service.engine.settings
+    adapter = (settings.lora_modules or {}).get(name)
     return {
         "id": name,
         "object": "model",
         "created": service.started,
         "owned_by": "loadstone",
+        "root": str(adapter or settings.model),
+        "parent": service.model_name if adapter else None,
         "max_model_len": service.engine.max_model_len,
     }
