@@ -2,7 +2,7 @@
 
 from loadstone.errors import RequestError
 
-MAX_CHARS = 1 << 20
+MAX_CHARS = 1 << 19
 MAX_DEPTH = 64
 
 STEP_ITEMS = 50_000

@@ -8,6 +8,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from loadstone.engine.grammar import faults
 from loadstone.engine.grammar.lexicon import Lexicon, Mask
+from loadstone.engine.grammar.stack import on_deep_stack
 from loadstone.errors import DeadEndError
 
 _LIMITS = LLParserLimits(
@@ -32,8 +33,8 @@ class Matcher:
     @classmethod
     def compiled(cls, lexicon: Lexicon, grammar: str, drops_space: bool) -> "Matcher":
         """llguidance does this without the GIL."""
-        grammars = [{"lark_grammar": _FRAME}, {"name": "answer", "lark_grammar": grammar}]
-        fresh = LLMatcher(lexicon.for_matchers, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS)
+        both = json.dumps({"grammars": [{"lark_grammar": _FRAME}, {"name": "answer", "lark_grammar": grammar}]})
+        fresh = on_deep_stack(lambda: LLMatcher(lexicon.for_matchers, both, log_level=0, limits=_LIMITS), len(grammar))
         state = fresh.deep_copy()
         state.consume_tokens(lexicon.by_bytes(b" "))
         if state.is_error():

@@ -6,6 +6,7 @@ from typing import Any
 
 from loadstone.engine.grammar.faults import MAX_DEPTH, gist, refusal, require_small
 from loadstone.engine.grammar.keywords import Schema, enforceable
+from loadstone.engine.grammar.stack import on_deep_stack
 from loadstone.errors import RequestError
 from loadstone.sampling.structured import json_value
 
@@ -30,8 +31,6 @@ def json_rule(schema: Any, lenient: bool = False, *, whitespace: str | None = WH
 def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, closed: bool) -> str:
     from llguidance import LLMatcher
 
-    if isinstance(given, str):
-        require_small(given, "The JSON schema")
     schema = rewriter.rewritten(json_value(given, "The JSON schema"))
     if not isinstance(schema, dict):
         raise refusal(f"The JSON schema must be an object, but is {schema!r:.60}.")
@@ -44,7 +43,8 @@ def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, clo
     options = {"lenient": rewriter.lenient, "json_allow_general_unicode_escapes": True}
     schema["x-guidance"] = {**options, **({} if sets_spacing else spacing), **own}
     # Checked while still open: closing could set apart the branches of a oneOf that really overlap.
-    if report := LLMatcher.validate_grammar(f"start: {_rule(schema)}"):
+    grammar = f"start: {_rule(schema)}"
+    if report := on_deep_stack(lambda: LLMatcher.validate_grammar(grammar), len(grammar)):
         cause = gist(report).split("failed to compile JSON schema: ")[-1]
         raise refusal(f"The JSON schema cannot be enforced: {_explained(cause)}")
     for each in rewriter.objects:
@@ -55,7 +55,7 @@ def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, clo
 
 def _rule(schema: Schema) -> str:
     rule = f"%json {json.dumps(schema, separators=(',', ':'))}"
-    require_small(rule, "The JSON schema")
+    require_small(rule, "The JSON schema, even without its descriptions,")
     return rule
 
 
