@@ -8,8 +8,8 @@
 #include <functional>
 
 #include "binding/binding.h"
+#include "runtime/adapters.h"
 #include "runtime/instruction_sets.h"
-#include "runtime/operations.h"
 
 namespace loadstone {
 namespace {
@@ -68,9 +68,15 @@ void bind_operands(nb::module_& m) {
       .value("gelu_tanh", Activation::kGeluTanh);
   nb::class_<Projection>(m, "Projection")
       .def("__init__", [](Projection* self, Matrix matrix, std::optional<Indices> order, std::optional<Vector> bias,
-                          std::optional<Value> update) {
-        new (self) Projection{matrix, data_of(order), data_of(bias), update};
-      }, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none());
+                          std::optional<Value> update, int site) {
+        new (self) Projection{matrix, data_of(order), data_of(bias), update, site};
+      }, nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg("site") = kNoSite);
+  nb::class_<Change>(m, "Change")
+      .def("__init__", [](Change* self, std::optional<Projection> whole, std::optional<Projection> first,
+                          std::optional<Projection> second, std::optional<Vector> scales, std::optional<Vector> bias) {
+        new (self) Change{whole, first, second, data_of(scales), data_of(bias)};
+      }, nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none(), nb::arg().none());
+  nb::class_<Adapter>(m, "Adapter").def(nb::init<std::vector<std::optional<Change>>>());
   nb::class_<Product>(m, "Product")
       .def(nb::init<Projection, std::optional<Projection>, Activation, std::optional<Value>, Value>(),
            nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(), nb::arg());
@@ -93,9 +99,10 @@ void bind_program(nb::module_& m) {
       .def("linear", &record<Linear, Value, std::vector<Product>>)
       .def("experts", &record<Experts, Value, Value, std::vector<Expert>, int, bool, Activation, Value>)
       .def("remember", &record<Remember, Value, Value, LayerCache>)
-      .def("normalise", [](Program& p, Value x, Vector weight, std::optional<Vector> bias, bool centred, float epsilon, Value out) {
-        record<Normalise>(p, x, weight.data(), data_of(bias), int(weight.size()), centred, epsilon, out);
-      }, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("normalise", [](Program& p, Value x, Vector weight, std::optional<Vector> bias, bool centred, float epsilon,
+                           Value out, int site) {
+        record<Normalise>(p, x, weight.data(), data_of(bias), int(weight.size()), centred, epsilon, out, site);
+      }, nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg("site") = kNoSite)
       .def("turns", [](Program& p, Vector frequencies, float scale, Value out) {
         record<Turns>(p, frequencies.data(), scale, out);
       })
@@ -106,12 +113,15 @@ void bind_program(nb::module_& m) {
       }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("set_interrupted", [](Program& p, bool interrupted) { p.interrupted = interrupted; })
       .def("run", [](Program& p, Machine& machine, Indices token_ids, Indices positions, Indices pieces, Indices pages,
-                     Indices table_starts, Indices output_rows) {
+                     Indices table_starts, Indices output_rows, const std::vector<const Adapter*>& adapters) {
         const nb::gil_scoped_release unlocked;
         const std::span<const Piece> shares{reinterpret_cast<const Piece*>(pieces.data()), pieces.shape(0)};
-        return p.run(machine, {span_of(token_ids), span_of(positions), shares, pages.data(), table_starts.data(),
-                               table_starts.shape(1), span_of(output_rows)});
-      });
+        Step step{span_of(token_ids), span_of(positions), shares, pages.data(), table_starts.data(),
+                  table_starts.shape(1), span_of(output_rows)};
+        const std::vector<AdapterRows> adapted = rows_by_adapter(step, adapters);
+        step.adapted = adapted;
+        return p.run(machine, step);
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("adapters") = nb::tuple());
 }
 
 }  // namespace

@@ -20,6 +20,14 @@ struct Piece {
   int32_t is_long;  // Whether the sequence turns by the rotary frequencies for long contexts.
 };
 
+struct Adapter;
+
+// The rows of a step that go through one adapter, among all tokens and among those whose logits are wanted.
+struct AdapterRows {
+  const Adapter* adapter;
+  std::vector<int> tokens, outputs;
+};
+
 struct Step {
   std::span<const int32_t> token_ids, positions;
   std::span<const Piece> pieces;
@@ -27,6 +35,7 @@ struct Step {
   const int32_t* table_starts;  // [piece][cache group], within `pages`.
   size_t groups;
   std::span<const int32_t> output_rows;
+  std::span<const AdapterRows> adapted = {};
 
   const int32_t* page_table(const Piece& piece, int group) const {
     return pages + table_starts[(&piece - pieces.data()) * groups + group];
@@ -69,17 +78,27 @@ struct Machine {
 
   const Kernels& kernels;
   Pool pool;
-  Scratch inputs, per_thread, partials;
+  Scratch inputs, per_thread, partials, updates;
 };
 
 // How many rows of this width are worth handing to another thread.
 inline int rows_per_task(int width) { return divide_up(8192, width); }
+
+// Stands for a use of a weight that no adapter can change.
+constexpr int kNoSite = -1;
+
+// What a token's adapter makes of its sums: (whole + update) * scales + bias. Null leaves the base's own.
+struct Terms {
+  const float *whole, *update, *scales, *bias;
+};
 
 struct Projection {
   Matrix matrix;
   const int32_t* order;         // The input that each column stands for. Null if they are in order.
   const float* bias;            // May be null.
   std::optional<Value> update;  // Added like the bias, but each token has its own.
+  int site;
+  const Terms* terms = nullptr;  // For each token, in a step whose adapters change this site.
 };
 
 // Looks up a row of the table for each token's id, or for its position.
@@ -103,7 +122,9 @@ struct Normalise {
   bool centred;
   float epsilon;
   Value out;
+  int site;
   void operator()(Machine& machine, const Step& step) const;
+  void normalise_row(const Kernels& kernels, int row, const float* own_weight, const float* own_bias) const;
 };
 
 struct ScaleAndAdd {

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <tuple>
 
+#include "runtime/adapters.h"
+
 namespace loadstone {
 namespace {
 
@@ -120,9 +122,12 @@ class Multiplication {
   void finish(const Product& product, int panel, int first, int count, float* sums, float* gates) const {
     const int first_row = panel * kPanelRows, rows = std::min(kPanelRows, product.out.width - first_row);
     const auto add_terms = [&](const Projection& projection, float* to) {
-      if (projection.bias) kernels_.add_to_sums(to, count, projection.bias + first_row, rows, 0);
       if (const auto& update = projection.update)
         kernels_.add_to_sums(to, count, update->row(first) + first_row, rows, update->width);
+      if (projection.terms)
+        for (int i = 0; i < count; i++) adapt(projection.terms[first + i], projection.bias, first_row, rows, to + i * kPanelRows);
+      else if (projection.bias)
+        kernels_.add_to_sums(to, count, projection.bias + first_row, rows, 0);
     };
     add_terms(product.projection, sums);
     if (product.gate) add_terms(*product.gate, gates);
@@ -130,6 +135,15 @@ class Multiplication {
       kernels_.activate(product.activation, sums, product.gate ? gates : nullptr, count);
     const float* residual = product.residual ? product.residual->row(first) + first_row : nullptr;
     kernels_.store_sums(sums, count, rows, residual, product.out.row(first) + first_row, product.out.width);
+  }
+
+  // One token's sums of one panel. A token without terms gets exactly what it would in a step without adapters.
+  void adapt(const Terms& terms, const float* base_bias, int first_row, int rows, float* sums) const {
+    if (terms.whole) std::copy_n(terms.whole + first_row, rows, sums);
+    if (terms.update) kernels_.add_to_sums(sums, 1, terms.update + first_row, rows, 0);
+    if (terms.scales)
+      for (int row = 0; row < rows; row++) sums[row] *= terms.scales[first_row + row];
+    if (const float* bias = terms.bias ? terms.bias : base_bias) kernels_.add_to_sums(sums, 1, bias + first_row, rows, 0);
   }
 
   Machine& machine_;
@@ -151,7 +165,9 @@ void multiply(Machine& machine, std::span<const Job> jobs) {
 
 void Linear::operator()(Machine& machine, const Step& step) const {
   const Job job{x, nullptr, x.rows(step), products};
-  if (job.tokens > 0) multiply(machine, {&job, 1});
+  if (job.tokens == 0) return;
+  if (step.adapted.empty()) multiply(machine, {&job, 1});
+  else multiply_adapted(machine, step, *this);
 }
 
 }  // namespace loadstone

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/operations.h"
+#include "runtime/adapters.h"
 
 namespace loadstone {
 
@@ -16,7 +16,9 @@ void Embed::operator()(Machine& machine, const Step& step) const {
     read_row(matrix.panel(index / kPanelRows), matrix.columns, index % kPanelRows, values);
     if (table.order)
       for (int column = 0; column < out.width; column++) out.row(row)[table.order[column]] = values[column];
+    if (table.update) machine.kernels.scale_and_add(out.row(row), 1, table.update->row(row), out.width, out.row(row));
   });
+  adapt_rows(machine, step, *this);
 }
 
 void KeepOutputs::operator()(Machine& machine, const Step& step) const {
@@ -25,10 +27,13 @@ void KeepOutputs::operator()(Machine& machine, const Step& step) const {
 }
 
 void Normalise::operator()(Machine& machine, const Step& step) const {
-  machine.pool.run(x.rows(step), rows_per_task(x.width), [&](int row, int) {
-    for (int at = 0; at < x.width; at += size)
-      machine.kernels.normalise(x.row(row) + at, weight, bias, size, centred, epsilon, out.row(row) + at);
-  });
+  machine.pool.run(x.rows(step), rows_per_task(x.width), [&](int row, int) { normalise_row(machine.kernels, row, weight, bias); });
+  adapt_rows(machine, step, *this);
+}
+
+void Normalise::normalise_row(const Kernels& kernels, int row, const float* own_weight, const float* own_bias) const {
+  for (int at = 0; at < x.width; at += size)
+    kernels.normalise(x.row(row) + at, own_weight, own_bias, size, centred, epsilon, out.row(row) + at);
 }
 
 void ScaleAndAdd::operator()(Machine& machine, const Step& step) const {

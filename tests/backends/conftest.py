@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from loadstone.backends.native.adapters import Sites
 from loadstone.backends.native.machine import INSTRUCTION_SETS, Machine
 from loadstone.backends.native.memory import reserve_pages
 from loadstone.backends.native.recorder import Recorder
@@ -27,7 +28,7 @@ class Bench:
     def record(self, groups=(), pages=1, threads=2):
         self._machine = Machine(threads, self._instruction_set)
         caches = [reserve_pages(group, pages) for group in groups]
-        self._recorder = Recorder(Weights(self._tensors, self._machine), groups, caches, StepLimits(1024, 8))
+        self._recorder = Recorder(Weights(self._tensors, self._machine), groups, caches, StepLimits(1024, 8), Sites())
         return self._recorder
 
     def run(self, value, rows, start=0, pages=(0,)):

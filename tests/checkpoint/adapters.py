@@ -1,10 +1,13 @@
 """Adapters as PEFT makes and saves them."""
 
 import warnings
+from functools import partial
+from types import SimpleNamespace
 
 import peft
 import torch
 
+from loadstone import LoRARequest
 from tests import tiny
 
 
@@ -18,3 +21,8 @@ def save_adapter(net, folder, base, save_embedding_layers="auto", **options):
         adapted.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=str(base))
     return net
+
+
+def choosing(llm, folder):
+    """Stands for `llm`, with every request going through the adapter."""
+    return SimpleNamespace(generate=partial(llm.generate, lora_request=LoRARequest("chosen", 1, folder)))

@@ -15,7 +15,7 @@ from loadstone import LLM, CheckpointError
 from loadstone.checkpoint.lora.settings import read_settings
 from loadstone.checkpoint.lora.targets import Targets
 from tests import tiny
-from tests.checkpoint.adapters import save_adapter
+from tests.checkpoint.adapters import choosing, save_adapter
 from tests.checkpoint.quantised.test_models import GPTQ, IN_ORDER, ROUNDED, save
 
 TIED = {"tie_word_embeddings": True}
@@ -45,6 +45,7 @@ PATTERNS = {
         ("qwen2", {}, {"bias": "lora_only", "lora_bias": True}),
         ("qwen2", {}, {"use_dora": True}),
         ("phi3", {}, {"target_modules": "all-linear"}),
+        ("qwen3", {}, {"modules_to_save": ["q_norm", "up_proj"]}),
         ("gemma2", {}, {"target_modules": ["embed_tokens", "o_proj"], "modules_to_save": ["input_layernorm"]}),
         ("mixtral", {}, {"target_modules": ["q_proj", "o_proj"]}),
         ("opt", {}, {"target_modules": ["fc1", "out_proj", "k_proj"], "bias": "all"}),
@@ -61,7 +62,9 @@ def test_an_adapter_answers_as_in_peft(tmp_path, family, base, options):
     tiny.save_folder(net, tmp_path / "base")
     adapted = save_adapter(net, tmp_path / "adapter", tmp_path / "base", **options)
     assert tiny.worst_error(LLM(tmp_path / "adapter"), adapted) < 0.02
-    assert tiny.worst_error(LLM(tmp_path / "base"), adapted) > 0.05
+    beside = LLM(tmp_path / "base", enable_lora=True)
+    assert tiny.worst_error(choosing(beside, tmp_path / "adapter"), adapted) < 0.02
+    assert tiny.worst_error(beside, adapted) > 0.05
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,9 @@ def test_a_quantised_base(tmp_path):
     net = save(tiny.network("phi3", **tiny.WIDE), tmp_path / "base", GPTQ, IN_ORDER)
     save_adapter(net, tmp_path / "adapter", tmp_path / "base", target_modules="all-linear")
     assert tiny.worst_error(LLM(tmp_path / "adapter"), net) < ROUNDED
-    assert tiny.worst_error(LLM(tmp_path / "base"), net) > 3 * ROUNDED
+    beside = LLM(tmp_path / "base", enable_lora=True)
+    assert tiny.worst_error(choosing(beside, tmp_path / "adapter"), net) < ROUNDED
+    assert tiny.worst_error(beside, net) > 3 * ROUNDED
     save_adapter(tiny.network("phi3", **tiny.WIDE), tmp_path / "dora", tmp_path / "base", **DORA)
     assert "use_dora" in causes(tmp_path / "dora")
 
@@ -96,6 +101,7 @@ def test_the_text_model_inside_a_multimodal_one(tmp_path):
     options = {"target_modules": r".*(vision.*q_proj|language_model.*v_proj)", "alpha_pattern": {"^model.lang.*": 20}}
     save_adapter(net, tmp_path / "adapter", tmp_path / "base", **options)
     assert tiny.worst_error(LLM(tmp_path / "adapter"), net) < 0.02
+    assert tiny.worst_error(choosing(LLM(tmp_path / "base", enable_lora=True), tmp_path / "adapter"), net) < 0.02
     edit_tensors(tmp_path / "adapter", {name: None for name in names(tmp_path / "adapter") if ".layers.1." in name})
     assert "language_model.layers.1.self_attn.v_proj.lora_A" in causes(tmp_path / "adapter")
 

@@ -10,7 +10,7 @@ from typing import Any
 from loadstone.checkpoint.checkpoint import Adapter, Checkpoint
 from loadstone.checkpoint.folder import Folder
 from loadstone.checkpoint.json_file import read_json
-from loadstone.checkpoint.messages import Faults, printable, refusal
+from loadstone.checkpoint.messages import Faults, listing, printable, refusal
 from loadstone.checkpoint.names import (
     ADAPTER_CONFIG,
     BESIDE_WEIGHTS,
@@ -33,7 +33,7 @@ _NAME_THE_BASE = f"""Say where the base model is with --hf-overrides '{{"{BASE_K
 
 def open_adapter(folder: Folder, weights: WeightSet, request: Request) -> Checkpoint:
     """The base's Checkpoint under the adapter's name, with whatever the adapter brings in place of the base's."""
-    if request.open_base is None:
+    if request.open_base is None and not request.adapter_alone:
         raise refusal(request.name, "It is an adapter itself.", "Merge it into its own base with merge_and_unload().")
     if ADAPTER_CONFIG not in folder.files:
         cause = f"{weights.name} has no {ADAPTER_CONFIG} beside it, so nothing says how to apply it."
@@ -43,6 +43,11 @@ def open_adapter(folder: Folder, weights: WeightSet, request: Request) -> Checkp
     folder.fetch_model(weights.files)
     faults = Faults(request.name, weights.problem, folder.problem_with_links(BESIDE_WEIGHTS))
     adapter = Adapter(settings, read_shards(folder, weights, faults))
+    files = tuple(folder.path / name for name in weights.files)
+    if request.adapter_alone:
+        faults.refuse_if_any()
+        _warn_of_what_is_shared(folder, request.name)
+        return Checkpoint(request.name, "hf", folder.path, {}, {}, {}, adapter, files)
     generation: Mapping[str, Any] | None = None
     if GENERATION_CONFIG in folder.files:
         with faults.noted():
@@ -58,9 +63,8 @@ def open_adapter(folder: Folder, weights: WeightSet, request: Request) -> Checkp
         base = Checkpoint(request.name, "hf", folder.path, {}, {}, {})
     faults.refuse_if_any()
 
-    files = (*base.files, *(folder.path / name for name in weights.files))
     generation = base.generation if generation is None else generation
-    joined = replace(base, name=request.name, generation=generation, adapter=adapter, files=files)
+    joined = replace(base, name=request.name, generation=generation, adapter=adapter, files=(*base.files, *files))
     if base.layout == "gguf":
         if has_vocabulary:
             logger.warning("The tokenizer and chat template are those inside the base's GGUF, not the adapter's.")
@@ -68,6 +72,15 @@ def open_adapter(folder: Folder, weights: WeightSet, request: Request) -> Checkp
     path = folder.path if has_vocabulary else base.path
     templates = folder.path if _has_template(folder, request.name) else base.path
     return replace(joined, path=path, template_folder=None if templates == path else templates)
+
+
+def _warn_of_what_is_shared(folder: Folder, model_name: str) -> None:
+    own = {*VOCABULARY_FILES, *TEMPLATE_FILES, GENERATION_CONFIG, "tokenizer_config.json"} & folder.files
+    if own:
+        logger.warning(
+            "All requests use the base's tokenizer, chat template and sampling defaults, so %s of %s is not read.",
+            *(listing(sorted(own)), printable(model_name)),
+        )
 
 
 def _open_base(settings: Mapping[str, Any], adapter_folder: Path, request: Request) -> Checkpoint:

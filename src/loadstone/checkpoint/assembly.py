@@ -8,8 +8,8 @@ from loadstone.checkpoint.checkpoint import Checkpoint
 from loadstone.checkpoint.choice import choose, choose_for_tokenizer, log_what_is_left
 from loadstone.checkpoint.folder import Folder
 from loadstone.checkpoint.json_file import read_json
-from loadstone.checkpoint.messages import Faults, refusal
-from loadstone.checkpoint.names import ADAPTER_WEIGHTS, BESIDE_WEIGHTS, CONFIG, GENERATION_CONFIG
+from loadstone.checkpoint.messages import Faults, printable, refusal
+from loadstone.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BESIDE_WEIGHTS, CONFIG, GENERATION_CONFIG
 from loadstone.checkpoint.options import Choice
 from loadstone.checkpoint.request import Request
 from loadstone.checkpoint.settings import generation_in_config, generation_in_gguf, override_config, override_gguf
@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 def open_folder(folder: Folder, tag: str | None, request: Request) -> Checkpoint:
     if not request.weights:
         return open_choice(choose_for_tokenizer(folder, tag, request.name), request)
+    if request.adapter_alone and tag is None:  # Even beside the model that it was merged into.
+        tag = next((name for name in ADAPTER_WEIGHTS if name in folder.files), None)
     choice = choose(folder, tag, request.name)
     log_what_is_left(choice)
     adapter = next((name for name in ADAPTER_WEIGHTS if name in choice.folder.files), None)
@@ -33,6 +35,10 @@ def open_folder(folder: Folder, tag: str | None, request: Request) -> Checkpoint
 def open_choice(choice: Choice, request: Request) -> Checkpoint:
     if choice.is_adapter:
         return open_adapter(choice.folder, choice.weights, request)
+    if request.adapter_alone:
+        cause = f"{printable(choice.label)} is not a PEFT adapter, but a whole model or a converted file."
+        fix = f"Give the folder that PEFT saved, with {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}. It fits a GGUF too."
+        raise refusal(request.name, cause, fix)
     if BASE_KEY in request.overrides:
         raise refusal(request.name, f"The override {BASE_KEY} is for adapters, and this is none.", "Leave it out.")
     if choice.weights.is_gguf:

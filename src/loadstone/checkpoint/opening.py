@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from loadstone.checkpoint.checkpoint import Checkpoint
+from loadstone.checkpoint.checkpoint import Adapter, Checkpoint
 from loadstone.checkpoint.files import unreadable
 from loadstone.checkpoint.folder import Folder
 from loadstone.checkpoint.local import open_local, open_together
@@ -38,6 +38,22 @@ def open_checkpoint(
         os.fspath(model), overrides or {}, _open, revision, download_dir, progress, approve, weights, headers_only
     )
     return _open(request, is_path=not isinstance(model, str))
+
+
+def open_adapter_alone(
+    adapter: str | os.PathLike[str],
+    *,
+    download_dir: str | os.PathLike[str] | None = None,
+    progress: Progress = no_progress,
+    headers_only: bool = False,
+) -> Adapter:
+    """Read the headers of a PEFT adapter, and leave the base that it names unopened."""
+    request = Request(
+        os.fspath(adapter), {}, None, None, download_dir, progress, headers_only=headers_only, adapter_alone=True
+    )
+    opened = _open(request, is_path=not isinstance(adapter, str)).adapter
+    assert opened is not None
+    return opened
 
 
 def open_files(paths: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Checkpoint:

@@ -22,3 +22,5 @@ class Request:
     approve: Callable[[Mapping[str, Any]], None] | None = None
     weights: bool = True
     headers_only: bool = False
+    adapter_alone: bool = False
+    """Whether an adapter is wanted, for a base that is already chosen."""

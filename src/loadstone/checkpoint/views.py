@@ -64,6 +64,34 @@ class Adapted(Tensor):
         return self.base.float_rows(start, stop) + self.up.float_rows(start, stop) @ self.down.to_float32()
 
 
+@dataclass(frozen=True)
+class Rescaled(Tensor):
+    """DoRA: each row keeps its direction, and takes a learnt length."""
+
+    directions: Tensor
+    lengths: Tensor
+
+    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        rows = self.directions.float_rows(start, stop)
+        rows *= (self.lengths.to_float32()[start:stop] / np.linalg.norm(rows, axis=1))[:, None]
+        return rows.view(np.uint8)
+
+    @property
+    def scales(self) -> Tensor:
+        """What each row of `directions` is multiplied by."""
+
+        def values() -> NDArray[np.float32]:
+            step = max(1, _PIECE_BYTES // self.row_bytes)
+            pieces = (self.directions.float_rows(at, min(self.rows, at + step)) for at in range(0, self.rows, step))
+            return self.lengths.to_float32() / np.concatenate([np.linalg.norm(rows, axis=1) for rows in pieces])
+
+        return computed(self.lengths.name, self.lengths.shape, values)
+
+
+def rescaled(matrix: Tensor, lengths: Tensor) -> Tensor:
+    return Rescaled(matrix.name, matrix.shape, "F32", 4 * math.prod(matrix.shape), matrix, lengths)
+
+
 def adapted(base: Tensor, up: Tensor, down: Tensor) -> Tensor:
     return Adapted(base.name, base.shape, "F32", 4 * math.prod(base.shape), base, up, down)
 
@@ -83,6 +111,8 @@ def part(tensor: Tensor, first: int, count: int) -> Tensor:
         return computed(tensor.name, (count,), lambda: tensor.to_float32()[first : first + count])
     if isinstance(tensor, Adapted):
         return adapted(part(tensor.base, first, count), part(tensor.up, first, count), tensor.down)
+    if isinstance(tensor, Rescaled):
+        return rescaled(part(tensor.directions, first, count), part(tensor.lengths, first, count))
     return _Rows(tensor.name, (count, tensor.shape[-1]), tensor.encoding, count * tensor.row_bytes, tensor, first)
 
 

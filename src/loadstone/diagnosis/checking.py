@@ -3,18 +3,19 @@
 import contextlib
 import logging
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from loadstone.backends import native
 from loadstone.checkpoint import Checkpoint, Tensor, printable
 from loadstone.diagnosis.stored import parameter_count, used_tensors
 from loadstone.diagnosis.values import non_finite_problem, non_finite_tensors
-from loadstone.engine.capacity import plan_capacity
+from loadstone.engine.capacity import Needs, plan_capacity, size
 from loadstone.engine.engine import Engine
 from loadstone.engine.inspection import Audited, Findings, open_and_audit
-from loadstone.engine.loading import load_engine, needs_of
+from loadstone.engine.loading import load, needs_of
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import CheckpointError, LoadstoneError, Problem
+from loadstone.model.adapters import rank_of
 from loadstone.model.spec import ModelSpec
 from loadstone.progress import Progress
 from loadstone.resources import available_memory
@@ -66,17 +67,20 @@ def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report
     if deep and found.description and tensors:
         with _faults_kept_in(report.problems):
             readable = [tensor for tensor in tensors if tensor.nbytes and tensor.encoding in native.ENCODINGS]
-            report.non_finite = non_finite_tensors(readable, progress)
+            report.non_finite = non_finite_tensors([*readable, *_of_adapters(found)], progress)
             report.problems += [non_finite_problem(report.non_finite)] if report.non_finite else []
     return report
 
 
-def load_and_report(settings: EngineSettings, progress: Progress) -> tuple[Engine, Report]:
-    report, found = Report(str(settings.model)), Findings()
-    engine = load_engine(settings, progress, found)
+def load_and_report(
+    settings: EngineSettings, progress: Progress, found: Findings | None = None
+) -> tuple[Engine, Report]:
+    report, found = Report(str(settings.model)), found or Findings()
+    loaded = load(settings, progress, found)
     _add_findings(report, found)
-    report.context = engine.max_model_len
-    return engine, report
+    report.context = loaded.engine.max_model_len
+    report.memory = _memory(loaded.plan.needs, report.context, loaded.plan.available)
+    return loaded.engine, report
 
 
 def _add_findings(report: Report, found: Findings) -> list[Tensor] | None:
@@ -86,8 +90,18 @@ def _add_findings(report: Report, found: Findings) -> list[Tensor] | None:
         report.family, report.parameters = model.family, parameter_count(model.spec)
         report.head, tensors = _head(model.spec, model.checkpoint), used_tensors(model.spec, model.checkpoint)
     report.tensor_types = None if tensors is None else _by_type(tensors)
+    report.notes += [
+        f"The adapter {printable(name)} has a rank of {rank_of(each)}, and takes {size(native.adapter_bytes(each))}."
+        for name, each in found.adapters.items()
+    ]
     report.template = None if found.tokenizer is None else template_origin(found.tokenizer)
     return tensors
+
+
+def _of_adapters(found: Findings) -> Iterator[Tensor]:
+    for name, changes in found.adapters.items():
+        tensors = dict.fromkeys(tensor for change in changes.values() for tensor in change.tensors)
+        yield from (replace(tensor, name=f"{name}: {tensor.name}") for tensor in tensors)
 
 
 def _add_memory(report: Report, model: Audited, settings: EngineSettings) -> None:
@@ -96,7 +110,11 @@ def _add_memory(report: Report, model: Audited, settings: EngineSettings) -> Non
     try:
         report.context = plan_capacity(model.name, needs, available, settings).max_model_len
     finally:  # A model that does not fit still shows what it needs.
-        report.memory = Memory(needs.weights, needs.working, needs.cache(report.context), available)
+        report.memory = _memory(needs, report.context, available)
+
+
+def _memory(needs: Needs, context: int, available: int) -> Memory:
+    return Memory(needs.weights, needs.working, needs.cache(context), available)
 
 
 def _head(spec: ModelSpec, checkpoint: Checkpoint) -> str:

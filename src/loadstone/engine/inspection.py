@@ -2,21 +2,22 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from loadstone.backends import native
-from loadstone.checkpoint import Checkpoint, Tensor, open_checkpoint, printable
+from loadstone.checkpoint import Checkpoint, Tensor, open_adapter_alone, open_checkpoint, printable
 from loadstone.checkpoint.adapter_folder import BASE_KEY
 from loadstone.engine.defaults import ModelDefaults, model_defaults
-from loadstone.engine.settings import EngineSettings
-from loadstone.errors import CheckpointError
+from loadstone.engine.settings import EngineSettings, Location
+from loadstone.errors import CheckpointError, Problem
 from loadstone.families import describe, require_known_family
 from loadstone.families.registry import Description
+from loadstone.model.adapters import AdapterBase, Changes, rank_of
 from loadstone.model.audit import audit
 from loadstone.model.binding import bind
 from loadstone.model.spec import ModelSpec, Weight
-from loadstone.progress import Progress
+from loadstone.progress import Progress, no_progress
 from loadstone.text import Tokenizer, tokenizer_of
 
 logger = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ class Audited:
     tensors: Mapping[Weight, Tensor]
     tokenizer: Tokenizer
     defaults: ModelDefaults
+    adapter_base: AdapterBase
+    adapters: Mapping[str, Changes]
+    """Those of lora_modules, by name."""
 
 
 @dataclass
@@ -41,6 +45,8 @@ class Findings:
     description: Description | None = None
     tokenizer_checkpoint: Checkpoint | None = None
     tokenizer: Tokenizer | None = None
+    adapters: dict[str, Changes] = field(default_factory=dict)
+    """Those of lora_modules that have no fault."""
 
 
 def open_and_audit(
@@ -56,11 +62,16 @@ def open_and_audit(
         approve=partial(_approve, str(settings.model)),
         headers_only=headers_only,
     )
-    return audit_opened(checkpoint, settings, found or Findings(), headers_only=headers_only)
+    return audit_opened(checkpoint, settings, found or Findings(), progress, headers_only=headers_only)
 
 
 def audit_opened(
-    checkpoint: Checkpoint, settings: EngineSettings, found: Findings, *, headers_only: bool = False
+    checkpoint: Checkpoint,
+    settings: EngineSettings,
+    found: Findings,
+    progress: Progress = no_progress,
+    *,
+    headers_only: bool = False,
 ) -> Audited:
     found.checkpoint = checkpoint
     settings.require_quantization(_quantization(checkpoint))
@@ -77,9 +88,37 @@ def audit_opened(
         found.tokenizer = tokenizer = tokenizer_of(found.tokenizer_checkpoint, chat_template=settings.chat_template)
     except CheckpointError as error:
         problems += error.problems
+    base = found.description.adapter_base if found.description else None
+    for label, location in (settings.lora_modules or {}).items():
+        try:
+            found.adapters[label] = audit_adapter(location, base, settings, progress, headers_only)
+        except CheckpointError as error:
+            whose = f"{printable(label)} ({printable(location)})"
+            problems += [Problem(f"In the adapter {whose}: {each.cause}", each.fix) for each in error.problems]
     if problems:
         raise CheckpointError(name, problems)
-    return Audited(name, model.spec, bind(model.spec, model.checkpoint), tokenizer, defaults)
+    tensors = bind(model.spec, model.checkpoint)
+    return Audited(name, model.spec, tensors, tokenizer, defaults, model.adapter_base, found.adapters)
+
+
+def audit_adapter(
+    location: Location,
+    base: AdapterBase | None,
+    settings: EngineSettings,
+    progress: Progress = no_progress,
+    headers_only: bool = False,
+) -> Changes:
+    """Without a base, which its own faults may keep from being known, only the adapter's files are checked."""
+    adapter = open_adapter_alone(
+        location, download_dir=settings.download_dir, progress=progress, headers_only=headers_only
+    )
+    changes, problems = base.fit(adapter) if base else ({}, [])
+    if settings.max_lora_rank and (rank := rank_of(changes)) > settings.max_lora_rank:
+        cause = f"The adapter has a rank of {rank}, and max_lora_rank is {settings.max_lora_rank}."
+        problems.append(Problem(cause, "Raise max_lora_rank, or leave it out: any rank runs."))
+    if problems:
+        raise CheckpointError(str(location), problems)
+    return changes
 
 
 def _approve(model: str, config: Mapping[str, object]) -> None:

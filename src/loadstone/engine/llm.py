@@ -5,7 +5,8 @@ import sys
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
-from loadstone.engine.loading import load_engine
+from loadstone.engine.adapters import LoRARequest
+from loadstone.engine.loading import load
 from loadstone.engine.outputs import RequestOutput
 from loadstone.engine.requests import Prompt, Request
 from loadstone.engine.settings import EngineSettings, Location
@@ -18,6 +19,7 @@ from loadstone.text import Tokenizer, check_template
 PromptInput = str | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -32,7 +34,8 @@ class LLM:
             except RequestError as error:
                 raise SettingsError(str(error)) from None
         with terminal_progress() as progress:
-            self._engine = load_engine(chosen, progress)
+            loaded = load(chosen, progress)
+        self._engine, self._adapters = loaded.engine, loaded.adapters
 
     def get_tokenizer(self) -> Tokenizer:
         return self._engine.tokenizer
@@ -47,7 +50,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, or a dict with `prompt` or `prompt_token_ids`. Results are in input order."""
         given = prompts if isinstance(prompts, list | tuple) else [prompts]
@@ -58,7 +61,7 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         *,
@@ -80,16 +83,22 @@ class LLM:
         return self._finish(prompts, sampling_params, use_tqdm, lora_request)
 
     def stream(
-        self, prompt: PromptInput, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptInput,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Like `generate` for one prompt, with an output for each token that holds only what is new."""
-        return outputs_of(self._engine, self._requests([self._prompt(prompt)], sampling_params), stream=True)
+        requests = self._requests([self._prompt(prompt)], sampling_params, lora_request)
+        return outputs_of(self._engine, requests, stream=True)
 
     def stream_chat(
         self,
         messages: Conversation,
         sampling_params: SamplingParams | None = None,
         *,
+        lora_request: LoRARequest | None = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -99,7 +108,7 @@ class LLM:
         """Like `chat` for one conversation, with an output for each token that holds only what is new."""
         options = (chat_template, add_generation_prompt, continue_final_message, tools, chat_template_kwargs)
         prompt = self._chat_prompt(messages, *options)
-        return outputs_of(self._engine, self._requests([prompt], sampling_params), stream=True)
+        return outputs_of(self._engine, self._requests([prompt], sampling_params, lora_request), stream=True)
 
     def _prompt(self, given: Any) -> Prompt:
         maker = self._engine.requests
@@ -136,7 +145,7 @@ class LLM:
             template_kwargs=chat_template_kwargs,
         )
 
-    def _requests(self, prompts: list[Prompt], given: Params) -> list[Request]:
+    def _requests(self, prompts: list[Prompt], given: Params, adapters: Adapters) -> list[Request]:
         given = self.get_default_sampling_params() if given is None else given
         params: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * len(prompts)
         if len(params) != len(prompts) or not all(isinstance(each, SamplingParams) for each in params):
@@ -144,14 +153,26 @@ class LLM:
                 f"sampling_params must be one SamplingParams, or a list of {len(prompts)}: one for each prompt.",
                 "sampling_params",
             )
-        return list(map(self._engine.requests.request, prompts, params))
+        return self._with_adapters(list(map(self._engine.requests.request, prompts, params)), adapters)
+
+    def _with_adapters(self, requests: list[Request], given: Adapters) -> list[Request]:
+        choices: Sequence[Any] = given if isinstance(given, list | tuple) else [given] * len(requests)
+        if len(choices) != len(requests) or not all(isinstance(each, LoRARequest | None) for each in choices):
+            raise RequestError(
+                f"lora_request must be one loadstone.LoRARequest, or a list of {len(requests)}: one or None for each "
+                "prompt.",
+                "lora_request",
+            )
+        if not any(choices):
+            return requests
+        if self._adapters is None:
+            raise RequestError("lora_request needs a model that was loaded with enable_lora=True.", "lora_request")
+        return self._adapters.apply(requests, choices)
 
     def _finish(
-        self, prompts: list[Prompt], params: Params, use_tqdm: bool, lora_request: object
+        self, prompts: list[Prompt], params: Params, use_tqdm: bool, lora_request: Adapters
     ) -> list[RequestOutput]:
-        if lora_request is not None:
-            raise RequestError("Adapters are not supported. Merge the adapter into the model.", "lora_request")
-        requests = self._requests(prompts, params)
+        requests = self._requests(prompts, params, lora_request)
         with contextlib.closing(outputs_of(self._engine, requests, stream=False)) as outputs:
             if use_tqdm and sys.stderr.isatty():
                 from tqdm import tqdm

@@ -21,6 +21,7 @@ from loadstone.families.opt import opt
 from loadstone.families.phi3 import phi3
 from loadstone.families.qwen import qwen2, qwen3, qwen3_moe
 from loadstone.families.t5 import t5
+from loadstone.model.adapters import AdapterBase
 from loadstone.model.spec import ModelSpec
 
 _LLAMA = Naming("model.", ("embed_tokens.", "layers.", "norm.", "rotary_emb"))
@@ -69,6 +70,7 @@ class Description:
     problems: tuple[Problem, ...]
     """Settings that are not implemented. The spec still names the right tensors, so the audit can add to these."""
     keys_read: frozenset[str]
+    adapter_base: AdapterBase
 
 
 def describe(checkpoint: Checkpoint) -> Description:
@@ -76,7 +78,8 @@ def describe(checkpoint: Checkpoint) -> Description:
         raise refusal(
             checkpoint.name,
             "The adapter's base is a GGUF, whose tensors are not laid out as PEFT's are.",
-            f"Name the base's Hugging Face folder as {BASE_KEY}. It may be quantised with GPTQ, AWQ or FP8.",
+            f"Name the base's Hugging Face folder as {BASE_KEY}. It may be quantised with GPTQ, AWQ or FP8. "
+            "Or load the GGUF as the model, and the adapter with --lora-modules NAME=PATH.",
         )
     checkpoint = with_adapters_vocabulary(checkpoint)
     name = require_known_family(checkpoint.name, checkpoint.settings, checkpoint.layout)
@@ -102,7 +105,8 @@ def describe(checkpoint: Checkpoint) -> Description:
     used = {weight.source(checkpoint.layout).name for weight in spec.weights}
     kept = {key: each for key, each in tensors.items() if key in used or not re.fullmatch(family.naming.leftovers, key)}
     keys_read = frozenset({*config.keys_read, _family_key(checkpoint.layout), "quantization_config"})
-    return Description(name, spec, replace(checkpoint, tensors=kept), (*config.problems, *problems), keys_read)
+    base = AdapterBase(spec, checkpoint.layout, tensors, family.naming.canonical, config.ties)
+    return Description(name, spec, replace(checkpoint, tensors=kept), (*config.problems, *problems), keys_read, base)
 
 
 def require_known_family(model: str, settings: Mapping[str, Any], layout: Layout = "hf") -> str:

@@ -63,9 +63,11 @@ class Scope:
     def shared(self, weight: Weight, *others: Weight) -> Weight:
         """A tied weight: its own tensor if that is stored, as in transformers, or else the first other that is."""
         stored = next((each for each in (weight, *others) if self.has(each)), weight)
-        if stored.hf != weight.hf:
-            self.config.ties[weight.hf.name] = stored.hf.name
-        return stored
+        return stored if stored.hf == weight.hf else self.tied(weight, stored)
+
+    def tied(self, weight: Weight, stored: Weight) -> Weight:
+        self.config.ties[weight.hf.name] = stored.hf.name
+        return replace(stored, tied_name=weight.hf.name)
 
     def table_and_head(self, table: Weight, tied: bool) -> tuple[Weight, Linear]:
         """A stored head is always used, even where the settings say that it is tied. In GGUF an absent one is tied."""

@@ -128,7 +128,7 @@ def _tables(config: Config, width: int, gated: bool) -> tuple[Weight, Weight, He
         cause = "lm_head.weight is missing, and config.json says tie_word_embeddings: false."
         fix = "T5 1.1 and Flan-T5 give nonsense without their own head. Download or save the model again."
         weight = replace(head.weight, if_missing=Problem(cause, fix))
-    tables = (table, table) if config.is_gguf else (at.shared(each, table) for each in (for_encoder, for_decoder))
+    tables = (at.tied(each, table) if config.is_gguf else at.shared(each, table) for each in (for_encoder, for_decoder))
     for_encoder, for_decoder = (each if at.has(each) else table for each in tables)
     return for_encoder, for_decoder, Head(replace(head, weight=weight), width**-0.5 if scaled else 1.0)
 

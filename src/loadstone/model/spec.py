@@ -35,6 +35,8 @@ class Weight:
     shape: tuple[int, ...]
     if_missing: Problem | None = field(default=None, compare=False)
     """What to tell the user, when the family knows better than "it is missing"."""
+    tied_name: str = field(default="", compare=False)
+    """What transformers calls this use of the weight, if that is not where it is stored. Adapters go by it."""
 
     def __hash__(self) -> int:  # A large mixture of experts has tens of thousands of weights.
         return hash((self.hf.name, self.hf.first_row))

@@ -1,9 +1,19 @@
 """The back end that runs on our own CPU kernels."""
 
+from loadstone.backends.native.adapters import adapter_bytes, adapter_working_bytes
 from loadstone.backends.native.machine import Machine
 from loadstone.backends.native.matrices import ENCODINGS
 from loadstone.backends.native.memory import page_bytes, working_bytes
 from loadstone.backends.native.model import NativeModel
 from loadstone.backends.native.weights import weight_bytes
 
-__all__ = ["ENCODINGS", "Machine", "NativeModel", "page_bytes", "weight_bytes", "working_bytes"]
+__all__ = [
+    "ENCODINGS",
+    "Machine",
+    "NativeModel",
+    "adapter_bytes",
+    "adapter_working_bytes",
+    "page_bytes",
+    "weight_bytes",
+    "working_bytes",
+]

@@ -1,5 +1,6 @@
 """The binding in kernels/module.cpp. It checks no sizes, and keeps none of the arrays that it points into alive."""
 
+from collections.abc import Sequence
 from enum import Enum
 
 import numpy as np
@@ -31,8 +32,28 @@ class Matrix:
 
 class Projection:
     def __init__(
-        self, matrix: Matrix, order: NDArray[np.int32] | None, bias: NDArray[np.float32] | None, update: Value | None, /
+        self,
+        matrix: Matrix,
+        order: NDArray[np.int32] | None,
+        bias: NDArray[np.float32] | None,
+        update: Value | None,
+        /,
+        site: int = ...,
     ) -> None: ...
+
+class Change:
+    def __init__(
+        self,
+        whole: Projection | None,
+        first: Projection | None,
+        second: Projection | None,
+        scales: NDArray[np.float32] | None,
+        bias: NDArray[np.float32] | None,
+        /,
+    ) -> None: ...
+
+class Adapter:
+    def __init__(self, sites: Sequence[Change | None], /) -> None: ...
 
 class Product:
     def __init__(
@@ -70,6 +91,7 @@ class Program:
         epsilon: float,
         out: Value,
         /,
+        site: int = ...,
     ) -> None: ...
     def turns(self, frequencies: NDArray[np.float32], scale: float, out: Value, /) -> None: ...
     def rotate(self, x: Value, turns: Value, head_size: int, adjacent: bool, out: Value, /) -> None: ...
@@ -108,4 +130,5 @@ class Program:
         table_starts: NDArray[np.int32],
         output_rows: NDArray[np.int32],
         /,
+        adapters: Sequence[Adapter | None] = (),
     ) -> bool: ...

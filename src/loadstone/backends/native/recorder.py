@@ -6,11 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.backends.native import _kernels
+from loadstone.backends.native.adapters import Sites
 from loadstone.backends.native.memory import layer_halves
 from loadstone.backends.native.values import Buffer, Value, Values, require
 from loadstone.backends.native.weights import Weights
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import Adapted, transposed
+from loadstone.model.adapters import Lookup, Site
 from loadstone.model.spec import (
     Activation,
     Attention,
@@ -34,9 +36,16 @@ class Recorder:
     """Implements `model.forward.Operations`. It owns all memory that the program points to, and checks every size."""
 
     def __init__(
-        self, weights: Weights, groups: Sequence[CacheGroup], caches: Sequence[NDArray[np.uint16]], limits: StepLimits
+        self,
+        weights: Weights,
+        groups: Sequence[CacheGroup],
+        caches: Sequence[NDArray[np.uint16]],
+        limits: StepLimits,
+        sites: Sites,
+        of_encoder: bool = False,
     ) -> None:
         self.program = _kernels.Program()
+        self._sites, self._of_encoder = sites, of_encoder
         self._weights, self._groups, self._caches, self._values = weights, groups, caches, Values(limits)
         self._turns: dict[Rotary, tuple[Value, Buffer]] = {}
         self._biases: dict[PositionBias, Buffer] = {}
@@ -44,11 +53,11 @@ class Recorder:
         self._updates: list[Value] = []  # Those that products not yet recorded will read.
 
     def embed(self, table: Weight, by_position: bool = False) -> Value:
-        tensor = self._weights.tensors[table]
+        tensor, site = self._weights.tensors[table], Lookup(table, self._of_encoder)
         if not isinstance(tensor, Adapted):
-            return self._look_up(tensor, by_position)
+            return self._look_up(tensor, by_position, site)
         update = self._multiply(self._look_up(tensor.up, by_position), transposed(tensor.down))
-        return self.add(self._look_up(tensor.base, by_position), update)
+        return self._look_up(tensor.base, by_position, site, update)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         vectors, out = self._weights.vectors, self._values.like(x)
@@ -56,7 +65,7 @@ class Recorder:
         bias = vectors[norm.bias] if norm.bias else None
         require(x.width % len(weight) == 0, "a norm must divide its input")
         require(bias is None or bias.shape == weight.shape, "a norm's bias must match its weight")
-        self.program.normalise(x.native, weight, bias, norm.centred, norm.epsilon, out.native)
+        self.program.normalise(x.native, weight, bias, norm.centred, norm.epsilon, out.native, self._sites.number(norm))
         return out
 
     def add(self, x: Value, other: Value) -> Value:
@@ -125,9 +134,11 @@ class Recorder:
         self.program.keep_outputs(x.native, out.native)
         return out
 
-    def _look_up(self, table: Tensor, by_position: bool) -> Value:
+    def _look_up(
+        self, table: Tensor, by_position: bool, site: Site | None = None, update: Value | None = None
+    ) -> Value:
         out = self._values.new(table.shape[1], outputs_only=False)
-        self.program.embed(self._plain(table), by_position, out.native)
+        self.program.embed(self._plain(table, update=update, site=site), by_position, out.native)
         return out
 
     def _record(self, x: Value, *products: tuple[Value, _kernels.Product]) -> tuple[Value, ...]:
@@ -154,10 +165,10 @@ class Recorder:
         tensor = self._weights.tensors[linear.weight]
         require(tensor.shape[1] == x.width, "a matrix must be as wide as its input")
         if not isinstance(tensor, Adapted):
-            return self._plain(tensor, linear.bias)
+            return self._plain(tensor, linear.bias, site=linear)
         require(tensor.up.shape[0] == tensor.shape[0], "an update must have its base's shape")
         self._updates.append(self._multiply(self._multiply(x, tensor.down), tensor.up))
-        return self._plain(tensor.base, linear.bias, self._updates[-1])
+        return self._plain(tensor.base, linear.bias, self._updates[-1], linear)
 
     def _multiply(self, x: Value, matrix: Tensor) -> Value:
         require(matrix.shape[1] == x.width, "a matrix must be as wide as its input")
@@ -166,11 +177,14 @@ class Recorder:
         self.program.linear(x.native, [product])
         return out
 
-    def _plain(self, matrix: Tensor, bias: Weight | None = None, update: Value | None = None) -> _kernels.Projection:
+    def _plain(
+        self, matrix: Tensor, bias: Weight | None = None, update: Value | None = None, site: Site | None = None
+    ) -> _kernels.Projection:
         require(not isinstance(matrix, Adapted), "an adapter cannot be applied here")
         require(bias is None or bias.shape == matrix.shape[:1], "a bias must have a value for each row")
-        resident, added = self._weights.resident(matrix), self._weights.vectors[bias] if bias else None
-        return _kernels.Projection(resident.matrix, resident.order, added, update.native if update else None)
+        resident, added = self._weights.matrices.resident(matrix), self._weights.vectors[bias] if bias else None
+        terms = (added, update.native if update else None)
+        return _kernels.Projection(resident.matrix, resident.order, *terms, self._sites.number(site))
 
     def _expert(self, expert: FeedForward, first: FeedForward, width: int) -> _kernels.Expert:
         linears, inner = [each for each in (expert.gate, expert.up, expert.down) if each], first.up.weight.shape[0]

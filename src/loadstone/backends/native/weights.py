@@ -1,6 +1,6 @@
 """Weights in memory: matrices repacked into panels of their stored width, vectors as 32-bit floats."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,16 +33,12 @@ class Resident:
     panels: NDArray[np.uint8]
 
 
-class Weights:
-    def __init__(self, tensors: Mapping[Weight, Tensor], machine: Machine, progress: Progress = no_progress) -> None:
-        if wrong := [tensor.name for weight, tensor in tensors.items() if tensor.shape != weight.shape]:
-            raise ValueError(f"{wrong[0]} does not hold a tensor of its weight's shape")
-        self.tensors, self._machine = tensors, machine
-        self.vectors = {weight: tensor.to_float32() for weight, tensor in tensors.items() if len(weight.shape) == 1}
+class Matrices:
+    def __init__(self, matrices: Sequence[Tensor], machine: Machine, progress: Progress) -> None:
+        self._machine = machine
         self._resident: dict[Tensor, Resident] = {}
         self._orders: dict[bytes, NDArray[np.int32]] = {}
 
-        matrices = _matrices_in(tensors)
         sizes = list(map(panel_bytes, matrices))
         done, total = 0, sum(sizes)
         memory = reserve(total)  # One reservation, since only whole 2 MB runs get huge pages.
@@ -64,3 +60,12 @@ class Weights:
             # Matrices that share an input and an order can then share the reordered input.
             order = self._orders.setdefault(order.tobytes(), np.ascontiguousarray(order, np.int32))
         self._resident[tensor] = Resident(repack(tensor, panels, self._machine), order, panels)
+
+
+class Weights:
+    def __init__(self, tensors: Mapping[Weight, Tensor], machine: Machine, progress: Progress = no_progress) -> None:
+        if wrong := [tensor.name for weight, tensor in tensors.items() if tensor.shape != weight.shape]:
+            raise ValueError(f"{wrong[0]} does not hold a tensor of its weight's shape")
+        self.tensors = tensors
+        self.vectors = {weight: tensor.to_float32() for weight, tensor in tensors.items() if len(weight.shape) == 1}
+        self.matrices = Matrices(_matrices_in(tensors), machine, progress)

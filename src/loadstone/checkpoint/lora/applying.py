@@ -14,7 +14,7 @@ from loadstone.checkpoint.messages import listing
 from loadstone.checkpoint.tensor import Tensor
 from loadstone.errors import Problem
 
-_WRONG_BASE = "Check that base_model_name_or_path in adapter_config.json is the model that it was trained on."
+_WRONG_BASE = "Check that its base is the model that it was trained on (base_model_name_or_path, adapter_config.json)."
 _WRONG_CONFIG = "Use the adapter_config.json that was saved with these tensors, or save the adapter again."
 
 # The end of a sentence about some tensors, and the fix.
@@ -23,7 +23,7 @@ _UNCALLED_FOR = ("would be ignored under the settings in adapter_config.json", _
 _MISSING = ("should be there under the settings in adapter_config.json, but cannot be found", _WRONG_CONFIG)
 _NOT_FLOATS = (f"must be stored as one of {', '.join(factors.FLOATS)}", "Save the adapter in one of those types.")
 _NO_BIAS = ("would add a bias (lora_bias) to a layer that has none", "Run it with PEFT, or train it without lora_bias.")
-_DORA = ("would apply DoRA (use_dora) to an embedding or a quantised matrix, which is not implemented", MERGE)
+_DORA = ("would apply DoRA (use_dora) to an embedding, a quantised matrix or a GGUF, which is not implemented", MERGE)
 
 
 def apply_adapter(

@@ -1,12 +1,9 @@
 """The arithmetic of one adapted module, as tensors that are computed when they are read."""
 
-import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from loadstone.checkpoint import views
 from loadstone.checkpoint.tensor import Tensor
@@ -41,8 +38,8 @@ def adapted_weight(module: str, weight: Tensor, factors: Mapping[str, Tensor], s
     if MAGNITUDE not in factors:
         return result
     if _has_inputs_first(module):
-        return views.transposed(_with_lengths(views.transposed(result), factors[MAGNITUDE]))
-    return _with_lengths(result, factors[MAGNITUDE])
+        return views.transposed(views.rescaled(views.transposed(result), factors[MAGNITUDE]))
+    return views.rescaled(result, factors[MAGNITUDE])
 
 
 def adapted_bias(bias: Tensor, update: Tensor, scale: float) -> Tensor:
@@ -55,20 +52,3 @@ def _has_inputs_first(module: str) -> bool:
 
 def _scaled(factor: Tensor, scale: float) -> Tensor:
     return views.computed(factor.name, factor.shape, lambda: factor.to_float32() * np.float32(scale))
-
-
-@dataclass(frozen=True)
-class _Rescaled(Tensor):
-    """DoRA: each row keeps its direction, and takes a learnt length."""
-
-    directions: Tensor
-    lengths: Tensor
-
-    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        rows = self.directions.float_rows(start, stop)
-        rows *= (self.lengths.to_float32()[start:stop] / np.linalg.norm(rows, axis=1))[:, None]
-        return rows.view(np.uint8)
-
-
-def _with_lengths(matrix: Tensor, lengths: Tensor) -> Tensor:
-    return _Rescaled(matrix.name, matrix.shape, "F32", 4 * math.prod(matrix.shape), matrix, lengths)

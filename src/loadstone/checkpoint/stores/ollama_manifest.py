@@ -24,7 +24,8 @@ _KIND_PREFIX = "application/vnd.ollama.image."
 # Ollama's parameters, and generation_config.json's names.
 _DEFAULTS = {
     **{name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "mirostat")},
-    **{name: name for name in ("presence_penalty", "frequency_penalty")},
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "repeat_last_n")},
+    **{name: name for name in ("mirostat_tau", "mirostat_eta")},
     "repeat_penalty": "repetition_penalty",
     "num_predict": "max_new_tokens",
 }
