@@ -3,21 +3,25 @@ from dataclasses import fields
 import pytest
 
 from loadstone import LoadstoneError
-from loadstone.cli.engine_flags import ENGINE_SECTIONS, engine_settings
+from loadstone.cli.command import flags_in
+from loadstone.cli.engine_flags import ADAPTER_FLAGS, ENGINE_SECTIONS, REASONING_FLAG, engine_settings
 from loadstone.cli.flags import parse
+from loadstone.cli.launch import translate
+from loadstone.cli.programs.vllm import SERVE
 from loadstone.cli.run import RUN
 from loadstone.cli.sampling_flags import sampling_params
-from loadstone.cli.serve import SERVE
+from loadstone.cli.server_flags import SERVER_SECTIONS
 from loadstone.engine.settings import EngineSettings
+from loadstone.server.settings import ServerSettings
 from tests.cli.harness import loadstone, refusal
 
 
-def test_every_engine_setting_has_a_flag():
-    keys = [flag.key for section in ENGINE_SECTIONS.values() for flag in section]
+def test_every_setting_has_a_flag():
+    keys = [flag.key for flag in (*flags_in(ENGINE_SECTIONS), *ADAPTER_FLAGS, REASONING_FLAG)]
     assert sorted(["model", *keys]) == sorted(setting.name for setting in fields(EngineSettings))
+    assert {flag.key for flag in flags_in(SERVER_SECTIONS)} == {setting.name for setting in fields(ServerSettings)}
 
 
-@pytest.mark.parametrize("command", [RUN, SERVE], ids=["run", "serve"])
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
@@ -35,8 +39,9 @@ def test_every_engine_setting_has_a_flag():
         (["--chat-template", "{{ messages }}"], {"chat_template": "{{ messages }}"}),
     ],
 )
-def test_flags_fill_the_settings(command, words, expected):
-    assert engine_settings(parse(command, ["m", *words])) == EngineSettings(model="m", **expected)
+def test_flags_fill_the_settings(words, expected):
+    assert engine_settings(parse(RUN, ["m", *words])) == EngineSettings(model="m", **expected)
+    assert translate(SERVE, ["m", *words], {}).engine == EngineSettings(model="m", **expected)
 
 
 def test_a_template_file_from_windows_reads_as_clean_text(tmp_path):

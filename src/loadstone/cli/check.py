@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from loadstone.cli.console import loading_progress, write_out
-from loadstone.cli.engine_flags import ENGINE_SECTIONS, MODEL, engine_settings
+from loadstone.cli.engine_flags import ADAPTER_FLAGS, ENGINE_SECTIONS, MODEL, engine_settings
 from loadstone.cli.flags import Command, Flag, parse
 from loadstone.diagnosis.checking import Memory, Report, check, problems_of
 from loadstone.engine.capacity import size
@@ -24,6 +24,7 @@ CHECK = Command(
             Flag("--json", None, "print the report as JSON"),
             Flag("--deep", None, "also read the weights for NaN and Inf, which downloads a hub model"),
         ],
+        "adapters": ADAPTER_FLAGS,
         **ENGINE_SECTIONS,
     },
     examples=["loadstone check ./my-finetune --deep", "loadstone check openai-community/gpt2 --json"],

@@ -1,17 +1,27 @@
-"""One flag for each field of EngineSettings, in vLLM's spelling. Every command shares them."""
+"""One flag for each field of EngineSettings, in vLLM's spelling."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from loadstone.cli.flags import Flag, Operand, given_among
-from loadstone.cli.values import byte_count, chat_template, context_length, json_object, number, whole_number
+from loadstone.cli.command import Flag, Operand, flags_in, given_among
+from loadstone.cli.values import (
+    adapters,
+    by_name,
+    byte_count,
+    chat_template,
+    context_length,
+    json_object,
+    number,
+    token_count,
+    whole_number,
+)
 from loadstone.engine.settings import EngineSettings
 
 MODEL = Operand("model", "a folder, a GGUF file or a hub id")
 
 _NO_EFFECT = "has no effect, and says so"
 
-ENGINE_SECTIONS = {
+MODEL_SECTIONS = {
     "model": [
         Flag("--tokenizer", "MODEL", "take the tokenizer and chat template from here"),
         Flag("--revision", "NAME", "the branch, tag or commit on the hub"),
@@ -41,32 +51,48 @@ ENGINE_SECTIONS = {
             "--max-num-batched-tokens",
             "N",
             f"most tokens in one step (default: {EngineSettings.max_num_batched_tokens})",
-            whole_number,
+            token_count,
         ),
         Flag("--enable-prefix-caching", None, "reuse the work on prompts that start alike (default: yes)"),
         Flag("--kv-cache-memory-bytes", "SIZE", "most memory for the cache, such as 500M or 2G", byte_count),
         Flag("--threads", "N", "CPU threads (default: the cores that this process may use)", whole_number),
     ],
-    "accepted for vLLM's command lines": [
-        Flag("--dtype", "TYPE", _NO_EFFECT),
-        Flag("--quantization", "METHOD", "must agree with how the weights are stored", short="-q"),
-        Flag("--trust-remote-code", None, _NO_EFFECT),
-        Flag("--tensor-parallel-size", "1", "the model runs in one process", whole_number, short="-tp"),
-        Flag("--pipeline-parallel-size", "1", "the model runs in one process", whole_number, short="-pp"),
-        Flag("--speculative-config", "JSON", _NO_EFFECT, json_object),
-        Flag("--gpu-memory-utilization", "X", _NO_EFFECT, number),
-        Flag("--cpu-offload-gb", "X", _NO_EFFECT, number),
-        Flag("--enforce-eager", None, _NO_EFFECT),
-        Flag("--swap-space", "X", _NO_EFFECT, number),
-        Flag("--disable-log-stats", None, "no statistics are logged"),
-        Flag("--enable-chunked-prefill", None, "long prompts are always read in chunks"),
-        Flag("--kv-cache-dtype", "auto", "the cache is float16"),
-        Flag("--load-format", "auto", "the format is known from the files"),
-        Flag("--tokenizer-mode", "auto", "the tokenizer is known from the files"),
-    ],
 }
+VLLM_FLAGS = [
+    Flag("--dtype", "TYPE", _NO_EFFECT),
+    Flag("--quantization", "METHOD", "must agree with how the weights are stored", short="-q"),
+    Flag("--trust-remote-code", None, _NO_EFFECT),
+    Flag("--tensor-parallel-size", "1", "the model runs in one process", whole_number, short="-tp"),
+    Flag("--pipeline-parallel-size", "1", "the model runs in one process", whole_number, short="-pp"),
+    Flag("--speculative-config", "JSON", _NO_EFFECT, json_object, short="-sc"),
+    Flag("--gpu-memory-utilization", "X", _NO_EFFECT, number, aliases=["--device-memory-utilization"]),
+    Flag("--cpu-offload-gb", "X", _NO_EFFECT, number),
+    Flag("--enforce-eager", None, _NO_EFFECT),
+    Flag("--swap-space", "X", _NO_EFFECT, number),
+    Flag("--disable-log-stats", None, "no statistics are logged"),
+    Flag("--enable-chunked-prefill", None, "long prompts are always read in chunks"),
+    Flag("--kv-cache-dtype", "auto", "the cache is float16"),
+    Flag("--load-format", "auto", "the format is known from the files"),
+    Flag("--tokenizer-mode", "auto", "the tokenizer is known from the files"),
+]
+ENGINE_SECTIONS = {**MODEL_SECTIONS, "accepted for vLLM's command lines": VLLM_FLAGS}
+
+# Only a server's requests can choose an adapter, or get reasoning apart.
+ADAPTER_FLAGS = [
+    Flag(
+        "--lora-modules",
+        "NAME=PATH",
+        "LoRA adapters; a request gives NAME as its model",
+        adapters,
+        many=True,
+        join=by_name,
+    ),
+    Flag("--enable-lora", None, "as in vLLM; --lora-modules does not need it"),
+    Flag("--max-loras", "N", "how many adapters that were loaded on first use are kept", whole_number),
+    Flag("--max-lora-rank", "N", "the highest rank that an adapter may have", whole_number),
+]
+REASONING_FLAG = Flag("--reasoning-parser", "NAME", "how the model marks reasoning (default: auto, from the template)")
 
 
 def engine_settings(given: Mapping[str, Any]) -> EngineSettings:
-    flags = (flag for section in ENGINE_SECTIONS.values() for flag in section)
-    return EngineSettings(model=given[MODEL.key], **given_among(flags, given))
+    return EngineSettings(model=given[MODEL.key], **given_among([*flags_in(ENGINE_SECTIONS), *ADAPTER_FLAGS], given))

@@ -1,122 +1,183 @@
-"""Commands as tables of flags, and the one parser that reads them."""
+"""The one parser that reads commands. It goes on past a fault, so that all of a line's are reported together."""
 
-import argparse
 import difflib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from argparse import ArgumentTypeError
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from loadstone.checkpoint import printable
-from loadstone.errors import SettingsError
+from loadstone.cli.command import Command, Flag, Operand, given_among
+from loadstone.cli.console import write_out
+from loadstone.cli.line import Line
+from loadstone.cli.usage import help_text
+from loadstone.cli.values import NO, YES, json_object, json_or_text, yes_or_no
 
-_FLAG_WORD = re.compile(r"(?P<name>--?[A-Za-z][\w.-]*)(?P<value>=.*)?", re.DOTALL)
+__all__ = ["Command", "Flag", "Operand", "given_among", "parse", "read_line"]
 
-
-@dataclass(frozen=True)
-class Flag:
-    name: str
-    metavar: str | None
-    """None for a switch, which takes no value and has a --no- form."""
-    help: str
-    read: Callable[[str], Any] = str
-    short: str | None = None
-    many: bool = False
-    """Takes one or more values."""
-    repeats: bool = False
-    """Takes one value, and may be given again."""
-
-    @property
-    def key(self) -> str:
-        return self.name.removeprefix("--").replace("-", "_")
-
-
-@dataclass(frozen=True)
-class Operand:
-    key: str
-    help: str
-    required: bool = True
-    many: bool = False
-    """Takes one or more words, as a shell makes of a pattern."""
-
-    @property
-    def usage(self) -> str:
-        name = self.key.upper() + ("..." if self.many else "")
-        return name if self.required else f"[{name}]"
-
-
-@dataclass(frozen=True)
-class Command:
-    name: str
-    description: str
-    operands: Sequence[Operand]
-    sections: Mapping[str, Sequence[Flag]]
-    examples: Sequence[str]
+_FLAG_WORD = re.compile(r"(?P<name>--?[A-Za-z][\w.-]*\+?)(=(?P<value>.*))?", re.DOTALL)
+_MOST_DOTS = 32
 
 
 def parse(command: Command, words: Sequence[str]) -> dict[str, Any]:
     """Only what was given, so that every default stays with the settings object that owns it."""
-    parser = _parser(command)
-    return vars(parser.parse_intermixed_args(_with_exact_flags(command, words)))
+    line = read_line(command, words, {})
+    line.require_no_faults()
+    return line.given
 
 
-def given_among(flags: Iterable[Flag], given: Mapping[str, Any]) -> dict[str, Any]:
-    return {flag.key: given[flag.key] for flag in flags if flag.key in given}
+def read_line(command: Command, words: Sequence[str], environment: Mapping[str, str]) -> Line:
+    """The words come before a --config file, and that before the environment."""
+    typed, filed, line = _Reader(command), _Reader(command), _Reader(command)
+    typed.read_words(words)
+    if path := typed.given.pop("config", None):
+        filed.read_file(path)
+    line.read_variables(environment)
+    for layer in (filed, typed):
+        line.overlay(layer)
+    line.judge()
+    return line
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        problem = printable(message.removeprefix("argument "), limit=400)
-        if message.startswith("unrecognized arguments"):
-            problem += ". Put quotes around text that has spaces"
-        raise SettingsError(f"{self.prog}: {problem}. See {self.prog} --help.")
+class _Reader(Line):
+    """Reads one source of flags."""
+
+    def __init__(self, command: Command) -> None:
+        super().__init__(command)
+        self._repeated: dict[str, list[Any]] = {}
+
+    def read_words(self, words: Sequence[str]) -> None:
+        rest, operands = deque(words), []
+        while rest:
+            if (word := rest.popleft()) == "--":
+                operands += rest
+                break
+            if match := _FLAG_WORD.fullmatch(word):
+                self._read_flag(match["name"], match["value"], rest)
+            else:
+                operands.append(word)
+        self._take_operands(operands)
+
+    def read_variables(self, environment: Mapping[str, str]) -> None:
+        for variable, name in self.command.variables.items():
+            if value := environment.get(variable, "").strip():
+                self._take(*self.command.spellings[name], variable, [value])
+
+    def read_file(self, path: str) -> None:
+        from loadstone.cli.config_file import entries_of  # Few lines need YAML.
+
+        try:
+            entries = entries_of(path)
+        except ArgumentTypeError as error:
+            self.faults.append(f"--config: {error}.")
+            return
+        for spelled, values in entries.items():
+            name, keys = self._split(f"--{spelled.removeprefix('--')}")
+            source = f"{printable(spelled)} in {printable(path)}"
+            if name == "--config":
+                self.faults.append(f"{source}: one file cannot name another. Put their entries together.")
+            elif name not in self.command.spellings:
+                self.faults.append(f"There is no flag for {source}. {self._fix(name)}")
+            else:
+                self._take(*self.command.spellings[name], source, values, keys)
+
+    def _read_flag(self, spelled: str, value: str | None, rest: deque[str]) -> None:
+        name, keys = self._split(spelled)
+        if name in ("-h", "--help"):
+            write_out(help_text(self.command, everything=value is not None))
+            raise SystemExit(0)
+        if name not in self.command.spellings:
+            self.faults.append(f"There is no flag {printable(name)}. {self._fix(name)}")
+            if value is None:
+                _values_from(rest, many=True)
+            self.is_whole = False
+            return
+        flag, on = self.command.spellings[name]
+        takes_words = flag.metavar is not None
+        if flag.bare and flag.verdict:  # Its value is a yes or a no, so MODEL may follow it.
+            takes_words = bool(rest) and rest[0].lower() in (*YES, *NO, "auto")
+        values = [value] if value is not None else _values_from(rest, flag.many) if takes_words else []
+        self._take(flag, on, name, values, keys)
+
+    def _split(self, spelled: str) -> tuple[str, list[str]]:
+        """A flag's exact name, and the keys that follow it after dots."""
+        name, *keys = [spelled] if spelled in self.command.spellings else spelled.split(".")
+        name = name.replace("_", "-")
+        if self.command.abbreviations and name.startswith("--") and name not in self.command.spellings:
+            meant = self._completions(name)
+            name = meant[0] if len(meant) == 1 else name
+        return name, keys
+
+    def _take(self, flag: Flag, on: bool, source: str, values: list[str], keys: Sequence[str] = ()) -> None:
+        self.origins[flag.key] = flag, source
+        try:
+            if (value := self._value(flag, on, values, keys)) is not None:
+                self.given[flag.key] = value
+        except ArgumentTypeError as error:
+            self.faults.append(f"{source}: {printable(error, limit=400)}.")
+
+    def _value(self, flag: Flag, on: bool, values: list[str], keys: Sequence[str]) -> Any:
+        if keys and not (flag.metavar and (flag.verdict or flag.read is json_object)):
+            raise ArgumentTypeError("takes no JSON object, so no key can follow it after a dot")
+        if not values:
+            if flag.metavar and not flag.bare:
+                raise ArgumentTypeError(f"expected one argument, {flag.metavar}")
+            return on
+        if len(values) > 1 and not (flag.many or flag.repeats):
+            raise ArgumentTypeError(f"takes one value, but got {len(values)}")
+        if flag.metavar is None:
+            return on == yes_or_no(values[0])
+        if keys:
+            return values[0] if flag.verdict else _with_key(self.given.get(flag.key, {}), keys, values[0])
+        if not flag.many and values[0] in self.command.blanks:
+            return None
+        read = list(map(flag.read, values))
+        if flag.repeats:
+            read = self._repeated[flag.key] = [*self._repeated.get(flag.key, []), *read]
+        return flag.join(read) if flag.many or flag.repeats else read[0]
+
+    def _take_operands(self, words: list[str]) -> None:
+        operands = self.command.operands
+        for index, operand in enumerate(operands):
+            count = max(len(words) - len(operands[index + 1 :]), 1) if operand.many else 1
+            taken, words = words[:count], words[count:]
+            if not taken:
+                if operand.required and self.is_whole:
+                    self.faults.append(f"This is required: {operand.usage}, {operand.help}.")
+            elif self.given.get(operand.key, taken[0]) != taken[0]:
+                self.faults.append(f"{operand.key.upper()} is given twice, also as a flag. Keep one.")
+            else:
+                self.given[operand.key] = taken if operand.many else taken[0]
+        if words:
+            self.faults.append(f"No flag takes {printable(' '.join(words))}. Put quotes around text that has spaces.")
+
+    def _completions(self, name: str) -> list[str]:
+        return sorted(each for each in self.command.spellings if each.startswith(name))
+
+    def _fix(self, name: str) -> str:
+        known = [*self.command.spellings, "--help"]
+        near = self._completions(name) or difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+        if near and name.startswith("--"):
+            return f"Did you mean {' or '.join(near[:3])}?"
+        return f"See loadstone {self.command.name} --help."
 
 
-def _parser(command: Command) -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog=f"loadstone {command.name}",
-        usage=f"%(prog)s {' '.join(operand.usage for operand in command.operands)} [flags]",
-        description=command.description,
-        epilog="\n  ".join(["examples:", *command.examples]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
-    for operand in command.operands:
-        count = "+" if operand.many else None if operand.required else "?"
-        parser.add_argument(operand.key, metavar=operand.key.upper(), nargs=count, help=operand.help)
-    for title, flags in command.sections.items():
-        section = parser.add_argument_group(title)
-        for flag in flags:
-            section.add_argument(*filter(None, [flag.name, flag.short]), help=flag.help, **_argparse_options(flag))
-    return parser
+def _values_from(rest: deque[str], many: bool) -> list[str]:
+    values: list[str] = []
+    while rest and rest[0] != "--" and not _FLAG_WORD.fullmatch(rest[0]) and (many or not values):
+        values.append(rest.popleft())
+    return values
 
 
-def _argparse_options(flag: Flag) -> dict[str, Any]:
-    if flag.metavar is None:
-        return {"action": argparse.BooleanOptionalAction}
-    action = "append" if flag.repeats else "store"
-    return {"action": action, "nargs": "+" if flag.many else None, "metavar": flag.metavar, "type": flag.read}
-
-
-def _with_exact_flags(command: Command, words: Sequence[str]) -> list[str]:
-    """Spells `_` as `-`. Unknown flags are refused here, as argparse would take -t for -tp whatever it is told."""
-    flags = [flag for section in command.sections.values() for flag in section]
-    known = {"-h", "--help", *(flag.name for flag in flags), *(flag.short for flag in flags if flag.short)}
-    known |= {flag.name.replace("--", "--no-", 1) for flag in flags if flag.metavar is None}
-    exact = list(words)
-    for index, word in enumerate(words):
-        if word == "--":
-            break
-        if match := _FLAG_WORD.fullmatch(word):
-            name = match["name"].replace("_", "-")
-            if name not in known:
-                raise SettingsError(f"loadstone {command.name} has no flag {name}. {_fix(command, name, known)}")
-            exact[index] = name + (match["value"] or "")
-    return exact
-
-
-def _fix(command: Command, name: str, known: set[str]) -> str:
-    completions = sorted(each for each in known if each.startswith(name))
-    near = (completions or difflib.get_close_matches(name, known, n=1, cutoff=0.8)) if name.startswith("--") else []
-    return f"Did you mean {' or '.join(near[:3])}?" if near else f"See loadstone {command.name} --help."
+def _with_key(whole: dict[str, Any], keys: Sequence[str], text: str) -> dict[str, Any]:
+    """vLLM's --flag.a.b VALUE, and --flag.a+ X,Y, which adds to a list."""
+    if len(keys) > _MOST_DOTS:
+        raise ArgumentTypeError(f"takes at most {_MOST_DOTS} keys after dots")
+    key, *inner = keys
+    held = whole.get(key.removesuffix("+"))
+    if inner:
+        return whole | {key: _with_key(held if isinstance(held, dict) else {}, inner, text)}
+    if key.endswith("+"):
+        return whole | {key.removesuffix("+"): [*(held if isinstance(held, list) else []), *text.split(",")]}
+    return whole | {key: json_or_text(text)}

@@ -16,6 +16,10 @@ SAMPLING_FLAGS = [
     Flag("--repetition-penalty", "X", "above 1, discourage tokens of the prompt and the answer", number),
     Flag("--presence-penalty", "X", "above 0, discourage tokens that the answer has used", number),
     Flag("--frequency-penalty", "X", "the same, in proportion to their use", number),
+    Flag("--typical-p", "X", "keep the tokens of the most usual surprise, up to this total probability", number),
+    Flag("--nsigma", "X", "drop tokens this many standard deviations below the best one", number),
+    Flag("--dry-multiplier", "X", "above 0, discourage tokens that would extend a repeated passage", number),
+    Flag("--xtc-probability", "X", "how often to drop the most likely tokens but one", number),
     Flag("--stop", "TEXT", "end the answer before this text; may be given again", repeats=True),
 ]
 

@@ -81,15 +81,17 @@ class EngineSettings:
 
     def log_those_without_effect(self) -> None:
         for setting in fields(self):
-            if setting.name in _WITHOUT_EFFECT and getattr(self, setting.name) != setting.default:
-                logger.warning("%s has no effect: %s.", setting.name, _WITHOUT_EFFECT[setting.name])
+            if setting.name in WITHOUT_EFFECT and getattr(self, setting.name) != setting.default:
+                logger.warning("%s has no effect: %s.", setting.name, WITHOUT_EFFECT[setting.name])
 
     def require_quantization(self, stored: str | None) -> None:
         """`stored` is "gguf" or the checkpoint's quant_method. Weights run as stored, so the two must agree."""
         if self.quantization is None:
             return
         asked = self.quantization.lower()
-        if stored not in _KERNEL_NAMES.get(asked, (asked,)):
+        if (asked, stored) == ("deepspeedfp", "gguf"):
+            logger.warning("quantization has no effect: a GGUF's weights run as they are stored.")
+        elif stored not in _KERNEL_NAMES.get(asked, (asked,)):
             found = "not quantised" if stored is None else f"stored as {printable(stored)}"
             raise SettingsError(
                 f"quantization is {printable(self.quantization)}, but the weights of {self.model} are {found}. "
@@ -105,14 +107,14 @@ _KERNEL_NAMES = {
     "moe_wna16": ("gptq", "awq"),
 }
 
-_ON_THE_CPU = "the model runs on the CPU"
-_WITHOUT_EFFECT = {
+ON_THE_CPU = "the model runs on the CPU"
+WITHOUT_EFFECT = {
     "dtype": "weights keep their stored type, sums are 32-bit and the cache is 16-bit",
     "trust_remote_code": "code in a checkpoint is never run",
     "speculative_config": "tokens are generated one at a time, with the same results",
-    "gpu_memory_utilization": _ON_THE_CPU,
-    "cpu_offload_gb": _ON_THE_CPU,
-    "enforce_eager": _ON_THE_CPU,
+    "gpu_memory_utilization": ON_THE_CPU,
+    "cpu_offload_gb": ON_THE_CPU,
+    "enforce_eager": ON_THE_CPU,
     "swap_space": "a sequence that loses its place in the cache is computed again",
     "disable_log_stats": "no statistics are logged",
     "enable_chunked_prefill": "long prompts are always read in chunks, with the same results",
@@ -133,6 +135,14 @@ _RULES = {
     "hf_overrides": _OBJECT,
     "chat_template": TEXT.or_none(),
     "trust_control_tokens": FLAG,
+    "reasoning_parser": TEXT,
+    "enable_lora": FLAG,
+    "lora_modules": Rule(
+        "a mapping of names to paths or hub ids",
+        lambda value: _OBJECT.holds(value) and all(name and _LOCATION.holds(path) for name, path in value.items()),
+    ).or_none(),
+    "max_loras": whole(1).or_none(),
+    "max_lora_rank": whole(1).or_none(),
     "generation_config": one_of("auto", "vllm"),
     "override_generation_config": _OBJECT,
     "seed": whole(-(2**63), 2**64 - 1).or_none(),

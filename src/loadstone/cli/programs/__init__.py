@@ -1,0 +1,1 @@
+"""The programs that `loadstone` stands in for, each a table of flags and defaults."""

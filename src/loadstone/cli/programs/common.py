@@ -1,0 +1,59 @@
+"""What the programs' tables share."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from loadstone.cli.command import Command, Flag, Operand, flags_in
+from loadstone.cli.engine_flags import ADAPTER_FLAGS, MODEL_SECTIONS, REASONING_FLAG
+from loadstone.cli.line import Line
+from loadstone.cli.server_flags import SERVER_SECTIONS
+
+OWN_SECTIONS = {**SERVER_SECTIONS, "adapters and reasoning": [*ADAPTER_FLAGS, REASONING_FLAG], **MODEL_SECTIONS}
+EVERY_ADDRESS = "0.0.0.0"
+
+# Reasons that end "has no effect: ..." or "is refused: ...".
+ONE_PROCESS = "the model runs in one process, on this machine"
+NO_SPECULATION = "tokens are generated one at a time, with the same results"
+INTERNAL = "it tunes another engine's internals"
+OWN_LOG = "the log has one form, and goes to stderr"
+NO_TRACES = "no traces are sent"
+ONLY_TEXT = "only text is taken and generated"
+FLOAT16_CACHE = "the cache is always float16"
+NO_PLUGINS = "no code from outside is run"
+ALWAYS_ON = "that is always on"
+NO_CLUSTER = "there is no cluster to join yet"
+LEAVE_IT_OUT = "Leave it out."
+
+
+def imitation(
+    name: str,
+    flags: Sequence[Flag],
+    others: Sequence[Flag],
+    example: str,
+    operands: Sequence[Operand] = (),
+    **options: Any,
+) -> Command:
+    """It takes our own flags too, where their names are free: our messages advise them."""
+    description = (
+        f"Stands in for {name}, with its flags and defaults. These have an effect, and so do those of\n"
+        "loadstone serve. --help=all also lists the flags that have none or are refused."
+    )
+    sections: Mapping[str, Sequence[Flag]] = {"flags": flags}
+    unlisted = [*flags_in(OWN_SECTIONS), *others]
+    return Command(name, description, operands, sections, [f"loadstone {name} {example}"], unlisted, **options)
+
+
+def variable_for(flag_name: str, prefix: str = "") -> str:
+    return prefix + flag_name.removeprefix("--").replace("-", "_").upper()
+
+
+def add_entry(line: Line, key: str, name: str, value: Any) -> None:
+    """To a setting that is a mapping."""
+    line.given[key] = {**line.given.get(key, {}), name: value}
+
+
+def drop_if(line: Line, **unset: Sequence[Any]) -> None:
+    """For values such as -1, by which a program means that there is none."""
+    for key, values in unset.items():
+        if key in line.given and line.given[key] in values:
+            del line.given[key]

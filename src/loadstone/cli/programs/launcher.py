@@ -1,0 +1,141 @@
+"""text-generation-launcher, which is the name of both TGI's program and TGIS's. Each flag is also a variable."""
+
+import ipaddress
+
+from loadstone.cli.command import Flag, no_effect, refused
+from loadstone.cli.engine_flags import MODEL
+from loadstone.cli.launch import Program
+from loadstone.cli.line import Line
+from loadstone.cli.programs.common import (
+    EVERY_ADDRESS,
+    FLOAT16_CACHE,
+    INTERNAL,
+    LEAVE_IT_OUT,
+    NO_SPECULATION,
+    NO_TRACES,
+    ONE_PROCESS,
+    OWN_LOG,
+    add_entry,
+    imitation,
+    variable_for,
+)
+from loadstone.cli.server_flags import SERVER_SECTIONS
+from loadstone.cli.values import by_name, chained, comma_list, number, whole_number, yes_or_no
+from loadstone.engine.settings import ON_THE_CPU, WITHOUT_EFFECT
+
+
+def _adapters(text: str) -> list[tuple[str, str]]:
+    """Each is a hub id, or NAME=PATH."""
+    return [(each.partition("=")[0], each.split("=", 1)[-1]) for each in comma_list(text)]
+
+
+_FLAGS = [
+    Flag("--model-name", "MODEL", f"{MODEL.help}, with TGIS's defaults", to="model"),
+    Flag("--model-id", "MODEL", "the same, with TGI's", to="model"),
+    Flag("--revision", "NAME", "the branch, tag or commit on the hub"),
+    Flag("--huggingface-hub-cache", "FOLDER", "where downloads are kept", to="download_dir"),
+    Flag("--quantize", "METHOD", "must agree with how the weights are stored", to="quantization"),
+    Flag("--rope-scaling", "linear|dynamic", "stretch the context in this way"),
+    Flag("--rope-factor", "X", "and by this much", number),
+    Flag("--lora-adapters", "ID,NAME=PATH", "adapters", _adapters, repeats=True, join=by_name, to="lora_modules"),
+    Flag("--max-sequence-length", "N", "the context in tokens", whole_number, to="max_model_len"),
+    Flag("--max-total-tokens", "N", "the same", whole_number, to="max_model_len"),
+    Flag("--max-batch-size", "N", "most answers at once", whole_number, to="max_num_seqs"),
+    Flag("--max-batch-prefill-tokens", "N", "most tokens in one step", whole_number, to="max_num_batched_tokens"),
+    Flag("--max-concurrent-requests", "N", "most answers running or waiting", whole_number),
+    Flag("--hostname", "ADDRESS", f"where to listen (default: {EVERY_ADDRESS})", to="host"),
+    Flag("--port", "N", "for HTTP (default: 3000)", whole_number, "-p"),
+    Flag("--grpc-port", "N", "for gRPC (default: 8033)", whole_number),
+    Flag("--api-key", "KEY", "ask for this key", repeats=True),
+    Flag("--cors-allow-origin", "ORIGIN", "sites", comma_list, repeats=True, join=chained, to="allowed_origins"),
+    Flag("--tls-cert-path", "FILE", "serve TLS with this certificate", to="ssl_certfile"),
+    Flag("--tls-key-path", "FILE", "and this private key", to="ssl_keyfile"),
+    Flag("--tls-client-ca-cert-path", "FILE", "require clients' certificates from this authority", to="ssl_ca_certs"),
+    Flag("--graceful-termination-timeout", "SECONDS", "the wait after SIGTERM", number, to="shutdown_timeout"),
+    *(flag for flag in SERVER_SECTIONS["TGI's routes and TGIS's service"] if flag.key != "default_include_stop_seqs"),
+    Flag("--default-include-stop-seqs", "true|false", "keep the stop string in TGIS's text", yes_or_no),
+]
+_OTHERS = [
+    *no_effect(ONE_PROCESS, "--sharded= --num-shard= --num-gpus= --shard-uds-path= --master-addr= --master-port="),
+    *no_effect(
+        ON_THE_CPU,
+        """--cuda-memory-fraction= --cuda-process-memory-fraction/-c= --cuda-graphs= --disable-custom-kernels
+        --flash-attention= --paged-attention=""",
+    ),
+    *no_effect(NO_SPECULATION, "--speculate="),
+    *no_effect(
+        INTERNAL,
+        """--deployment-framework= --batch-safety-margin= --max-prefill-padding= --max-waiting-tokens=
+        --waiting-served-ratio= --max-batch-total-tokens= --max-batch-weight= --max-prefill-weight=
+        --validation-workers= --enable-prefill-logprobs --disable-grammar-support""",
+    ),
+    *no_effect(WITHOUT_EFFECT["dtype"], "--dtype/--dtype-str="),
+    *no_effect(WITHOUT_EFFECT["trust_remote_code"], "--trust-remote-code"),
+    *no_effect(OWN_LOG, "--json-output --env/-e"),
+    *no_effect(NO_TRACES, "--otlp-endpoint= --otlp-service-name= --usage-stats="),
+    *no_effect("the limits of a request's size are fixed", "--payload-limit= --max-client-batch-size="),
+    *no_effect("metrics are at /metrics, on the HTTP port", "--prometheus-port="),
+    *no_effect("a request for a watermark is refused", "--watermark-gamma= --watermark-delta="),
+    *refused(FLOAT16_CACHE, LEAVE_IT_OUT, "--kv-cache-dtype="),
+    *refused("no tunnel is opened", "Run ngrok beside the server.", "--ngrok --ngrok-authtoken= --ngrok-edge="),
+    *refused("a model is one folder", "Give the weights' folder as the model.", "--weights-cache-override="),
+    *refused("a tokenizer is one folder", "Use --tokenizer or --chat-template.", "--tokenizer-config-path="),
+    *refused(
+        "tuned prompts are not supported",
+        "Unset it. LoRA adapters are served with --lora-adapters.",
+        "--prefix-store-path=",
+    ),
+]
+# ENV is the shell's. Of the cache's three names, the newest counts.
+_VARIABLES = {
+    "TRANSFORMERS_CACHE": "--huggingface-hub-cache",
+    **{
+        variable_for(name): name
+        for flag in [*_FLAGS, *_OTHERS]
+        for name in (*flag.aliases, flag.name)
+        if name.startswith("--") and name != "--env"
+    },
+    "HF_HUB_CACHE": "--huggingface-hub-cache",
+}
+_TGIS = {"max_concurrent_requests": 512, "max_new_tokens": 1024}
+_TGI = {"max_concurrent_requests": 128, "max_best_of": 2, "max_stop_sequences": 4, "max_top_n_tokens": 5}
+
+
+def _adjust(line: Line) -> None:
+    given = line.given
+    is_tgis = line.source("model") in ("--model-name", "MODEL_NAME")
+    for key, value in (_TGIS if is_tgis else _TGI).items():
+        given.setdefault(key, value)
+    if "g" in given:
+        given["grpc_port" if is_tgis else "shutdown_timeout"] = given.pop("g")
+    if line.source("host") == "HOSTNAME":
+        try:
+            ipaddress.ip_address(given["host"])
+        except ValueError:  # In a container, it is the container's name.
+            given["host"] = EVERY_ADDRESS
+    if "ssl_ca_certs" in given:
+        given.setdefault("ssl_cert_reqs", 2)
+    if given.keys() & {"rope_scaling", "rope_factor"}:
+        scaling = {"rope_type": given.pop("rope_scaling", "linear"), "factor": given.pop("rope_factor", 1.0)}
+        add_entry(line, "hf_overrides", "rope_scaling", scaling)
+
+
+LAUNCHER = Program(
+    imitation(
+        "text-generation-launcher",
+        _FLAGS,
+        [*_OTHERS, Flag("-g", "N", "TGIS's --grpc-port, or TGI's timeout", whole_number, to="g")],
+        "--model-id google/flan-t5-small --hostname 127.0.0.1",
+        variables=_VARIABLES,
+    ),
+    {
+        "host": EVERY_ADDRESS,
+        "port": 3000,
+        "grpc_port": 8033,
+        "grpc_is_optional": True,
+        "any_model_name": True,
+        "generation_config": "vllm",
+    },
+    _adjust,
+    spare_cache=True,
+)

@@ -1,0 +1,118 @@
+"""The flags of llama.cpp's llama-server that set nothing here, and its environment variables."""
+
+from loadstone.cli.command import no_effect, refused
+from loadstone.cli.programs.common import (
+    ALWAYS_ON,
+    FLOAT16_CACHE,
+    INTERNAL,
+    LEAVE_IT_OUT,
+    NO_SPECULATION,
+    ONLY_TEXT,
+    OWN_LOG,
+)
+from loadstone.engine.settings import ON_THE_CPU
+
+OTHERS = [
+    *no_effect(
+        ON_THE_CPU,
+        """--n-gpu-layers/--gpu-layers/-ngl= --device/-dev= --split-mode/-sm= --tensor-split/-ts= --main-gpu/-mg=
+        --override-tensor/-ot= --cpu-moe/-cmoe --n-cpu-moe/-ncmoe= --kv-offload/-kvo/-nkvo --op-offload --rpc=
+        --fit/-fit=? --fit-target/-fitt= --fit-ctx/-fitc= --backend-sampling/-bs --no-host""",
+    ),
+    *no_effect(
+        INTERNAL,
+        """--threads-batch/-tb= --threads-http= --cpu-mask/-C= --cpu-range/-Cr= --cpu-strict= --prio= --poll=
+        --cpu-mask-batch/-Cb= --cpu-range-batch/-Crb= --cpu-strict-batch= --prio-batch= --poll-batch= --batch-size/-b=
+        --swa-full --flash-attn/-fa=? --perf --repack/-nr --defrag-thold/-dt= --mlock --mmap --direct-io/-dio/-ndio
+        --numa= --warmup --ctx-checkpoints/--swa-checkpoints/-ctxcp= --checkpoint-every-n-tokens/-cpent=
+        --cache-ram/-cram= --cache-idle-slots --cache-reuse= --slot-prompt-similarity/-sps= --sleep-idle-seconds=
+        --timeout/-to= --reuse-port --check-tensors --tags=""",
+    ),
+    *no_effect(
+        NO_SPECULATION,
+        """--spec-draft-model/--model-draft/-md= --spec-draft-hf/--hf-repo-draft/-hfd/-hfrd= --spec-type=
+        --spec-default --spec-draft-n-max/--draft-max/--draft-n/--draft= --spec-draft-n-min/--draft-min/--draft-n-min=
+        --spec-draft-p-min/--draft-p-min= --spec-draft-p-split/--draft-p-split= --ctx-size-draft/-cd=
+        --spec-draft-ngl/--gpu-layers-draft/--n-gpu-layers-draft/-ngld= --spec-draft-device/--device-draft/-devd=
+        --spec-draft-threads/--threads-draft/-td= --spec-draft-type-k/--cache-type-k-draft/-ctkd=
+        --spec-draft-type-v/--cache-type-v-draft/-ctvd= --spec-ngram-mod-n-min= --spec-ngram-mod-n-max=
+        --spec-ngram-mod-n-match= --lookup-cache-static/-lcs= --lookup-cache-dynamic/-lcd=
+        --spec-draft-threads-batch/--threads-batch-draft/-tbd= --spec-draft-cpu-moe/--cpu-moe-draft/-cmoed
+        --spec-draft-n-cpu-moe/--n-cpu-moe-draft/-ncmoed= --spec-draft-override-tensor/--override-tensor-draft/-otd=
+        --spec-ngram-size-n/--spec-ngram-simple-size-n/--spec-ngram-map-k-size-n/--spec-ngram-map-k4v-size-n=
+        --spec-ngram-size-m/--spec-ngram-simple-size-m/--spec-ngram-map-k-size-m/--spec-ngram-map-k4v-size-m=
+        --spec-ngram-min-hits/--spec-ngram-simple-min-hits/--spec-ngram-map-k-min-hits/--spec-ngram-map-k4v-min-hits=""",
+    ),
+    *no_effect(FLOAT16_CACHE, "--cache-type-k/-ctk= --cache-type-v/-ctv="),
+    *no_effect(
+        OWN_LOG,
+        """--log-disable --log-file= --log-colors=? --log-prefix --log-timestamps --verbose/--log-verbose/-v
+        --verbosity/--log-verbosity/-lv=""",
+    ),
+    *no_effect(
+        ONLY_TEXT,
+        """--mmproj-auto/--no-mmproj --mmproj/-mm= --mmproj-url/-mmu= --mmproj-offload
+        --image-min-tokens= --image-max-tokens= --media-path=""",
+    ),
+    *no_effect(ALWAYS_ON, "--cont-batching/-cb/-nocb --jinja --metrics --ui/--webui -e"),
+    *no_effect("an answer ends when the context is full", "--context-shift --keep="),
+    *no_effect("a request continues a message with continue_final_message", "--prefill-assistant"),
+    *no_effect(
+        "llama-server's own routes and page are not served",
+        """--slots --props --slot-save-path= --spm-infill --path= --ui-config/--webui-config=
+        --ui-config-file/--webui-config-file=""",
+    ),
+    *refused(
+        "only text generation is served",
+        "Keep llama-server for this model.",
+        "--embeddings/--embedding --reranking/--rerank --pooling= --embd-normalize= --model-vocoder/-mv=",
+    ),
+    *refused(
+        "a GGUF's rotary settings are changed by their keys",
+        "Use --override-kv, as in qwen2.rope.scaling.type=str:yarn,qwen2.rope.scaling.factor=float:4.",
+        """--rope-scaling= --rope-scale= --rope-freq-base=0 --rope-freq-scale= --yarn-orig-ctx=0 --yarn-ext-factor=-1
+        --yarn-attn-factor=-1 --yarn-beta-slow=-1 --yarn-beta-fast=-1""",
+    ),
+    *refused(
+        "GGUF adapters and control vectors are not read",
+        "Merge it into the model, or serve the PEFT folder with --lora-modules NAME=PATH.",
+        """--lora= --lora-scaled=+ --lora-init-without-apply --control-vector= --control-vector-scaled=+
+        --control-vector-layer-range=+""",
+    ),
+    *refused(
+        "a server has one model, from a path or the Hugging Face hub",
+        "Name it with -m or -hf.",
+        """--model-url/-mu= --docker-repo/-dr= --models-dir= --models-preset= --models-max= --models-autoload""",
+    ),
+    *refused(
+        "constraints belong to a request",
+        "Send grammar, json_schema or response_format with each.",
+        "--grammar= --grammar-file= --json-schema/-j= --json-schema-file/-jf=",
+    ),
+    *refused(
+        "that is not implemented",
+        LEAVE_IT_OUT,
+        """--adaptive-target=-1 --adaptive-decay= --reasoning-budget-message= --skip-chat-parsing --no-escape
+        --tools= --ui-mcp-proxy/--webui-mcp-proxy""",
+    ),
+    *refused("routes have no prefix", "Let a proxy remove it, and give it to --root-path.", "--api-prefix="),
+]
+
+# The others are LLAMA_ARG_ and the flag's name.
+IRREGULAR_VARIABLES = {
+    "LLAMA_API_KEY": "--api-key",
+    "LLAMA_ARG_BATCH": "--batch-size",
+    "LLAMA_ARG_ENDPOINT_METRICS": "--metrics",
+    "LLAMA_ARG_ENDPOINT_PROPS": "--props",
+    "LLAMA_ARG_ENDPOINT_SLOTS": "--slots",
+    "LLAMA_ARG_N_PARALLEL": "--parallel",
+    "LLAMA_ARG_ROPE_SCALING_TYPE": "--rope-scaling",
+    "LLAMA_ARG_STATIC_PATH": "--path",
+    "LLAMA_ARG_THINK": "--reasoning-format",
+    "LLAMA_ARG_THINK_BUDGET": "--reasoning-budget",
+    "LLAMA_ARG_THINK_BUDGET_MESSAGE": "--reasoning-budget-message",
+    "LLAMA_ARG_UBATCH": "--ubatch-size",
+    "LLAMA_CHAT_TEMPLATE_KWARGS": "--chat-template-kwargs",
+    "LLAMA_LOG_FILE": "--log-file",
+    "LLAMA_OFFLINE": "--offline",
+}

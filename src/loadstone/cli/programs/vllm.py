@@ -1,0 +1,105 @@
+"""`loadstone serve`, and vLLM and Aphrodite, which have its flags with other defaults."""
+
+from dataclasses import replace
+
+from loadstone.checkpoint import printable
+from loadstone.cli.command import Command, Flag, Verdict, refused
+from loadstone.cli.engine_flags import MODEL, VLLM_FLAGS
+from loadstone.cli.launch import Program
+from loadstone.cli.line import Line
+from loadstone.cli.programs.common import EVERY_ADDRESS, LEAVE_IT_OUT, OWN_SECTIONS, add_entry, drop_if
+from loadstone.cli.programs.vllm_older import OLDER
+from loadstone.cli.programs.vllm_table import PINNED
+from loadstone.cli.values import json_object, number
+
+_REWRITTEN = [
+    Flag("--model", "MODEL", "the same as MODEL"),
+    Flag("--config", "FILE", "read flags from this YAML file; those on the line come first"),
+    Flag("--hf-token", "TOKEN", "for the hub (default: $HF_TOKEN, or the saved one)", bare=True, to="HF_TOKEN"),
+    Flag("--rope-scaling", "JSON", "replace the config's rope_scaling", json_object),
+    Flag("--rope-theta", "X", "replace the config's rope_theta", number),
+]
+_PARTLY_TAKEN = [
+    Flag("--tokenizer-revision", "NAME", "must be the model's"),
+    Flag("--structured-outputs-config", "JSON", "its reasoning_parser is taken", json_object),
+]
+_ONE_REVISION = Verdict(
+    "the tokenizer is read from the model's revision, or from main with --tokenizer",
+    "Download that revision, and give its folder to --tokenizer.",
+)
+
+
+def _adjust(line: Line) -> None:
+    given = line.given
+    drop_if(line, HF_TOKEN=[True])
+    for key in ("rope_scaling", "rope_theta"):
+        if key in given:
+            add_entry(line, "hf_overrides", key, given.pop(key))
+    usual = "main" if "tokenizer" in given else given.get("revision", "main")
+    if given.pop("tokenizer_revision", usual) != usual:
+        line.refuse(line.source("tokenizer_revision"), _ONE_REVISION)
+    for name, value in given.pop("structured_outputs_config", {}).items():
+        source = f"--structured-outputs-config.{printable(name)}"
+        if name == "reasoning_parser":
+            given.setdefault(name, value or "auto")
+        elif name == "backend":
+            line.without_effect(source, "constraints always run on llguidance")
+        elif value:
+            line.refuse(source, Verdict("constraints have no settings for the whole server", LEAVE_IT_OUT))
+
+
+_COMMAND = Command(
+    name="serve",
+    description=(
+        "Answers over HTTP. It takes every flag of vllm serve, and these have an effect.\n"
+        "--help=all also lists those that have none or are refused."
+    ),
+    operands=[replace(MODEL, required=False)],
+    sections={**OWN_SECTIONS, "other ways to give those": _REWRITTEN},
+    examples=["loadstone serve ./model.gguf --port 8080 --served-model-name qwen"],
+    unlisted=[*VLLM_FLAGS, *_PARTLY_TAKEN, *PINNED, *OLDER],
+    variables={"VLLM_API_KEY": "--api-key"},
+    blanks=["", "None"],
+)
+SERVE = Program(_COMMAND, adjust=_adjust)
+
+
+def _imitating(name: str, own: list[Flag], key_variable: str) -> Command:
+    """`own` comes before our flags of the same name."""
+    names = {flag.name for flag in own}
+    listed = {title: [flag for flag in flags if flag.name not in names] for title, flags in _COMMAND.sections.items()}
+    return replace(
+        _COMMAND,
+        name=name,
+        description=f"{_COMMAND.description}\nUnlike loadstone serve, it listens on every address by default.",
+        sections=listed,
+        examples=[f"loadstone {name} ./model.gguf --host 127.0.0.1 --port 8080"],
+        unlisted=[*_COMMAND.unlisted, *own],
+        variables={key_variable: "--api-key"},
+        abbreviations=True,
+    )
+
+
+VLLM = Program(
+    _imitating(
+        "vllm serve",
+        refused("vLLM's gRPC services are not served", "Leave it out, and use /v1/completions.", "--grpc-port="),
+        "VLLM_API_KEY",
+    ),
+    {"host": EVERY_ADDRESS, "seed": 0, "allowed_origins": ()},
+    _adjust,
+)
+
+APHRODITE = Program(
+    _imitating(
+        "aphrodite run",
+        [
+            Flag("--api-keys", "KEY", "the same as --api-key", many=True, to="api_key"),
+            Flag("--context-shift", None, "the same as --enable-prefix-caching", to="enable_prefix_caching"),
+            Flag("-gmu", "X", "the same as --gpu-memory-utilization", number, to="gpu_memory_utilization"),
+        ],
+        "APHRODITE_API_KEY",
+    ),
+    {"host": EVERY_ADDRESS, "port": 2242, "seed": 0, "metrics_prefix": "aphrodite"},
+    _adjust,
+)
