@@ -110,7 +110,7 @@ def refusal(reply, status=400):
     """The error's message, once its shape has been checked."""
     assert reply.status_code == status, reply.text
     body = reply.json()
-    assert body == {"error": body["error"], "object": "error", **body["error"]}
+    assert body == {"error": body["error"], "object": "error", **body["error"], "code": status}
     assert body["error"].keys() == {"message", "type", "param", "code"} and body["code"] == status
     return body["message"]
 

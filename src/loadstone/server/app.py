@@ -1,35 +1,27 @@
 """Puts the protocols' routes together."""
 
 import functools
-import importlib
-import importlib.util
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from loadstone.checkpoint import printable
 from loadstone.errors import LoadstoneError
+from loadstone.server import anthropic, cake, health, kobold, page, shared_paths, tgi
 from loadstone.server.doorway import Doorway
 from loadstone.server.failures import Failure, failure_of
-from loadstone.server.openai import chat
+from loadstone.server.openai import chat, completions, models, responses, tokens
 from loadstone.server.openapi import openapi_of
 from loadstone.server.routing import Routes, path_of
 from loadstone.server.service import Service
 from loadstone.server.wire import json_response
 
-_PROTOCOLS = [
-    *("openai.chat", "openai.completions", "openai.responses", "openai.models", "openai.tokens", "anthropic"),
-    *("cake", "tgi", "distserve", "kobold", "shared_paths", "page", "health"),
-]
-
-
+_MODULES = (chat, completions, responses, models, tokens, anthropic, tgi, shared_paths, kobold, cake, page, health)
 _NOT_GENERATION = ("/embed", "/score", "/rerank", "/classify", "/pooling", "/audio/", "/image")
 
 
 def create_app(service: Service, is_local: bool) -> FastAPI:
-    names = [f"loadstone.server.{name}" for name in _PROTOCOLS]
-    modules = [importlib.import_module(name) for name in names if importlib.util.find_spec(name)]
-    protocols: list[Routes] = [module.router for module in modules if hasattr(module, "router")]
+    protocols: list[Routes] = [module.router for module in _MODULES]
     by_path = {getattr(route, "path", ""): protocol for protocol in protocols for route in protocol.routes}
 
     def refuse(http: Request, failure: Failure) -> Response:

@@ -62,10 +62,7 @@ async def respond(http: HttpRequest, translate: Callable[[Service, Json], Exchan
     service = service_of(http)
     with service.preparing():
         body = await read_body(http)
-        # Tokenising takes hundreds of times a text's size in memory, so large ones take turns.
-        is_large = len(body) > limits.MAX_CONCURRENT_BODY_BYTES
-        async with service.large_body_turn if is_large else contextlib.nullcontext():
-            translated = await asyncio.to_thread(lambda: translate(service, json_object(body)))
+        translated = await service.in_thread(len(body), lambda: translate(service, json_object(body)))
     return translated if isinstance(translated, Response) else _Reply(service, translated)
 
 

@@ -5,19 +5,23 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from http import HTTPStatus
+from typing import TypeVar
 
 from fastapi import Request as HttpRequest
 
 from loadstone.diagnosis.checking import Report, load_and_report
+from loadstone.diagnosis.layers import StoredLayers, stored_layers
 from loadstone.engine.engine import Engine
+from loadstone.engine.inspection import Findings
 from loadstone.engine.requests import Request
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import SettingsError
 from loadstone.progress import Progress, no_progress
 from loadstone.server.failures import Failure
+from loadstone.server.limits import MAX_CONCURRENT_BODY_BYTES
 from loadstone.server.metrics import Metrics
 from loadstone.server.outputs import Courier, Outputs
 from loadstone.server.settings import ServerSettings
@@ -25,10 +29,12 @@ from loadstone.text import check_parsers
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
 
 class Service:
-    def __init__(self, engine: Engine, settings: ServerSettings, report: Report) -> None:
-        self.engine, self.settings, self.report = engine, settings, report
+    def __init__(self, engine: Engine, settings: ServerSettings, report: Report, layers: StoredLayers) -> None:
+        self.engine, self.settings, self.report, self.layers = engine, settings, report, layers
         self.model_names = _names(engine.settings, settings)
         self.model_name = self.model_names[0]
         """The name that replies give."""
@@ -41,7 +47,7 @@ class Service:
         self.open_sequences = 0
         self.being_prepared = 0
         """Requests that are being read or tokenised."""
-        self.large_body_turn = asyncio.Lock()
+        self._large_body_turn = self.large_body_turn = asyncio.Lock()
 
     def admits_key(self, key: str | None) -> bool:
         given = (key or "").encode(errors="replace")
@@ -75,6 +81,11 @@ class Service:
             yield
         finally:
             self.being_prepared -= 1
+
+    async def in_thread(self, body_bytes: int, work: Callable[[], Result]) -> Result:
+        """Tokenising takes hundreds of times a text's size in memory, so large bodies take turns."""
+        async with self._large_body_turn if body_bytes > MAX_CONCURRENT_BODY_BYTES else contextlib.nullcontext():
+            return await asyncio.to_thread(work)
 
     @contextlib.contextmanager
     def generating(self, requests: Sequence[Request], stream: bool) -> Iterator[Outputs]:
@@ -116,8 +127,9 @@ def load_service(model: EngineSettings, settings: ServerSettings, progress: Prog
     check_parsers(tool_call_parser=settings.tool_call_parser, reasoning_parser=model.reasoning_parser)
     if clashes := sorted(set(model.lora_modules or ()) & set(_names(model, settings))):
         raise SettingsError(f"{clashes[0]!r:.80} names both the model and an adapter. Give the adapter another name.")
-    engine, report = load_and_report(model, progress)
-    return Service(engine, settings, report)
+    found = Findings()
+    engine, report = load_and_report(model, progress, found)
+    return Service(engine, settings, report, stored_layers(found.description) if found.description else {})
 
 
 def service_of(http: HttpRequest) -> Service:
