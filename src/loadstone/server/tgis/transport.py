@@ -23,6 +23,7 @@ from loadstone.server.tgis.messages import CLASSES, Message
 
 logger = logging.getLogger(__name__)
 
+_SECONDS_FOR_LAST_REPLIES = 1.0
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 _CODES: dict[int, grpc.StatusCode] = {
     HTTPStatus.BAD_REQUEST: grpc.StatusCode.INVALID_ARGUMENT,
@@ -50,7 +51,15 @@ async def listening(service: Service, host: str, port: int) -> AsyncIterator[int
     try:
         yield bound
     finally:
-        await server.stop(service.settings.shutdown_timeout)
+        await _stop(server, service)
+
+
+async def _stop(server: grpc.aio.Server, service: Service) -> None:
+    finishing = asyncio.ensure_future(server.stop(service.settings.shutdown_timeout))
+    while not (finishing.done() or service.engine.failure):
+        await asyncio.wait([finishing], timeout=0.05)
+    # Once the engine is closed, a client that has stopped reading must not keep the process alive.
+    await asyncio.gather(finishing, server.stop(_SECONDS_FOR_LAST_REPLIES))
 
 
 def _credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
