@@ -1,0 +1,5 @@
+"""OpenAI's Responses API."""
+
+from loadstone.server.openai.responses.routes import router
+
+__all__ = ["router"]
