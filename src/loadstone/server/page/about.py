@@ -1,5 +1,6 @@
 """What the web page needs to know of the served model."""
 
+from loadstone.diagnosis.checking import Memory
 from loadstone.engine.capacity import size
 from loadstone.sampling.params import SamplingParams
 from loadstone.server.service import Service
@@ -33,8 +34,13 @@ def _facts(service: Service) -> list[tuple[str, str]]:
         ("Parameters", report.parameters and f"{report.parameters:,}"),
         ("Tensors", "\n".join(types)),
         ("Context", report.context and f"{report.context:,} tokens"),
+        ("Memory", report.memory and _memory(report.memory)),
         ("Template", report.template),
         ("Head", report.head),
         *(("Note", note) for note in report.notes),
     ]
     return [(term, str(fact)) for term, fact in facts if fact]
+
+
+def _memory(memory: Memory) -> str:
+    return f"{size(memory.weights)} weights\n{size(memory.working)} working\n{size(memory.cache)} per full context"

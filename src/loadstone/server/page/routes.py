@@ -13,7 +13,7 @@ from loadstone.server.routing import Routes
 from loadstone.server.service import service_of
 from loadstone.server.wire import json_response
 
-router = Routes("Web page", error_body)
+router = Routes("Operations", error_body)
 
 _FOLDER = Path(__file__).parent
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

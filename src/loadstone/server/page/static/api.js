@@ -1,20 +1,26 @@
 // Requests to the server. Paths are relative, so the page works behind a prefix.
 import { element, problem } from "./dom.js";
 
-let key = "";
 let asking = null;
+// The key outlives a reload, but not the tab.
+let kept = { loadstoneKey: "" };
+try {
+  kept = sessionStorage;
+} catch {
+  // The browser blocks storage.
+}
 
 /** Gives a good reply, asking for the key as often as it takes, or throws an error that a user can read. */
 export async function request(path, { body, signal } = {}) {
   for (;;) {
-    const sentKey = key;
+    const key = kept.loadstoneKey;
     const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
     const options = { method: body ? "POST" : "GET", body: body && JSON.stringify(body), headers, signal };
     const reply = await fetch(path, options).catch(failWith("The server cannot be reached. Check that it is running."));
     if (reply.ok) return reply;
     const refusal = await reply.json().catch(() => null);
     if (reply.status !== 401) throw new Error(refusal?.error?.message ?? `The server answered ${reply.status}.`);
-    if (sentKey === key) await (asking ??= askForKey().finally(() => (asking = null)));
+    if (key === kept.loadstoneKey) await (asking ??= askForKey().finally(() => (asking = null)));
   }
 }
 
@@ -49,7 +55,9 @@ function askForKey() {
     "form",
     {},
     element("h2", { id: "key-title" }, "This server needs a key"),
-    key ? problem("The server refused that key.") : element("p", {}, "It is the one that was given to --api-key."),
+    kept.loadstoneKey
+      ? problem("The server refused that key.")
+      : element("p", {}, "It is the one that was given to --api-key."),
     element("label", { for: "key" }, "API key"),
     input,
     element("button", { class: "primary" }, "Continue"),
@@ -57,7 +65,7 @@ function askForKey() {
   const dialog = document.body.appendChild(element("dialog", { "aria-labelledby": "key-title" }, form));
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    key = input.value.trim();
+    kept.loadstoneKey = input.value.trim();
     dialog.close("given");
   });
   dialog.showModal();

@@ -20,7 +20,7 @@ function typeOf(schema) {
 
 function fieldTable({ properties = {}, required = [] }) {
   const rows = Object.entries(properties)
-    .sort(([a], [b]) => required.includes(b) - required.includes(a))
+    .sort(([a], [b]) => required.includes(b) - required.includes(a) || a.localeCompare(b))
     .map(([name, field]) => {
       const usual = field.default === undefined || field.default === null ? "" : JSON.stringify(field.default);
       const cells = [

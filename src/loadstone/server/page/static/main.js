@@ -5,7 +5,7 @@ import { button, byId, element, problem } from "./dom.js";
 import { showPlots } from "./plots.js";
 import { showSampling } from "./sampling.js";
 
-const EXAMPLES = ["Why is the sky blue?", "Write a Python function that checks for a prime", "Plan a day in Lisbon"];
+const EXAMPLES = ["Why is the sky blue?", "Write a prime test in Python", "Plan a day in Lisbon"];
 
 function showView(view) {
   document.body.dataset.view = view;
@@ -27,7 +27,7 @@ function show(served) {
   const chat = new Chat(served.chats, served.chats ? sampling : () => withLimit(sampling()));
   byId("welcome-title").textContent = shortName;
   byId("welcome-text").textContent = served.chats
-    ? "Ask anything. The chat is gone when you close this tab."
+    ? "Ask anything. The chat is gone when you leave this page."
     : "This model holds no chat: each message is a task of its own.";
   byId("examples").replaceChildren(...(served.chats ? EXAMPLES : []).map((text) => button(text, () => chat.say(text))));
   if (matchMedia("(pointer: fine)").matches) byId("message").focus();

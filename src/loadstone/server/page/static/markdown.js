@@ -84,10 +84,11 @@ export class Markdown {
   /** Takes off the marks of the quotes and items that the line stays in, and closes the others. */
   #continued(line) {
     const state = this.#state;
-    for (const [depth, { indent }] of state.open.entries()) {
+    for (const [depth, { indent, margin }] of state.open.entries()) {
       const spaces = leadingSpaces(line);
       // Models indent less than they should, and code often not at all.
-      if (indent && (spaces >= 2 || !line.trim() || state.leaf?.fence)) line = line.slice(Math.min(spaces, indent));
+      if (indent && (spaces >= margin + 2 || !line.trim() || state.leaf?.fence))
+        line = line.slice(Math.min(spaces, indent));
       else if (!indent && QUOTE.test(line)) line = line.replace(QUOTE, "");
       else {
         Object.assign(state, { open: state.open.slice(0, depth), leaf: null });
@@ -107,7 +108,10 @@ export class Markdown {
       const node = item
         ? this.#add(this.#list(item[1]), element("li"))
         : this.#add(this.#parent, element("blockquote"));
-      Object.assign(state, { open: [...state.open, { node, indent: item?.[0].length }], leaf: null });
+      Object.assign(state, {
+        open: [...state.open, { node, indent: item?.[0].length, margin: leadingSpaces(line) }],
+        leaf: null,
+      });
       line = line.slice(mark[0].length);
     }
     return line;

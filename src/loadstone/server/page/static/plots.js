@@ -94,7 +94,7 @@ function plot({ title, least, series, aside }) {
       value.textContent = amount(now[name], now[name] < 100 ? 1 : 0);
     }
     note.textContent = aside?.(now) ?? "";
-    scale.textContent = amount(top);
+    scale.textContent = `0–${amount(top)}`;
     picture.setAttribute("aria-label", `${title} in the last minute: at most ${amount(peak, 1)}`);
   }
   return { node, draw };
