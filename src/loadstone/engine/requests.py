@@ -94,7 +94,7 @@ class RequestMaker:
         self.encoder_decoder = encoder_decoder
         self.adapters: dict[str, int] = {}
         """The numbers of the loaded adapters, from 1, by name."""
-        self._tokenizer, self._vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
+        self._tokenizer, self.vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
         self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
         self._settings = settings
         self._grammars = Compiler(tokenizer, vocab_size)
@@ -109,9 +109,9 @@ class RequestMaker:
         return self.token_prompt(self._tokenizer.encode(text, add_special_tokens), text, keep_last)
 
     def chat_prompt(
-        self, messages: Sequence[Mapping[str, Any]], keep_last: int | None = None, **options: Any
+        self, messages: Sequence[Mapping[str, Any]], keep_last: int | None = None, must_fit: bool = True, **options: Any
     ) -> Prompt:
-        """`options` are those of `text.encode_chat`."""
+        """`options` are those of `text.encode_chat`. Without `must_fit`, the prompt is only good for counting."""
         if self.encoder_decoder and options.get("continue_final_message"):
             raise RequestError(
                 "An encoder-decoder model always begins a new answer, so it cannot continue a message. "
@@ -122,16 +122,16 @@ class RequestMaker:
             self._tokenizer,
             messages,
             trust_control_tokens=self._settings.trust_control_tokens,
-            approve=self._require_room_for_text if keep_last is None else None,
+            approve=self._require_room_for_text if must_fit and keep_last is None else None,
             **options,
         )
-        prompt = self.token_prompt(token_ids, text, keep_last)
+        prompt = self.token_prompt(token_ids, text, keep_last) if must_fit else Prompt(text, token_ids)
         form = (options.get("chat_template"), options.get("tools") is not None)
         continued = messages[-1] if options.get("continue_final_message") else None
         parser = self._settings.reasoning_parser
         reasoning = reasoning_after(self._tokenizer, text, *form, parser=parser, continued=continued)
         prompt, end = replace(prompt, reasoning=reasoning), chat_turn_end(self._tokenizer, *form)
-        if end is None or (end.token_id or 0) >= self._vocab_size:
+        if end is None or (end.token_id or 0) >= self.vocab_size:
             return prompt
         self._warn_if_unknown_to_model(end)
         ends_in_label = end.of_transcript and options.get("add_generation_prompt", True)
@@ -145,7 +145,7 @@ class RequestMaker:
         if keep_last is not None and len(token_ids) > keep_last:
             token_ids, text = token_ids[-keep_last:], None
         self._require_room(len(token_ids))
-        return Prompt(text, known_tokens(token_ids, self._vocab_size, "prompt"))
+        return Prompt(text, known_tokens(token_ids, self.vocab_size, "prompt"))
 
     def request(
         self, prompt: Prompt, params: SamplingParams, adapter: str | None = None, cache_salt: str = ""
@@ -163,7 +163,7 @@ class RequestMaker:
         if (end := prompt.turn_end) is not None:
             end_ids, end_text = (end_ids, end.text) if end.token_id is None else (end_ids | {end.token_id}, None)
         seed = self._seeds.getrandbits(64) if params.seed is None or params.seed == -1 else params.seed
-        sampler = sampler_for(params, seed, end_ids, self._tokenizer, self._vocab_size)
+        sampler = sampler_for(params, seed, end_ids, self._tokenizer, self.vocab_size)
         room = self._max_model_len - len(prompt.token_ids)
         max_tokens = min(params.max_tokens or room, room)
         if params.ignore_eos:
