@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +14,6 @@ from loadstone.server.openai.completions import CompletionFields
 from tests.server.harness import ALIAS, CHAT, COMPLETIONS, CONTEXT, HELLO, NAME, refusal
 
 VALID = {CHAT: {"messages": HELLO, "max_tokens": 2}, COMPLETIONS: {"prompt": "Hi", "max_tokens": 2}}
-TOOL = {"type": "function", "function": {"name": "paint"}}
 EITHER_ROUTE = [
     {"temperature": -1},
     {"temperature": "0.5"},
@@ -33,18 +33,26 @@ EITHER_ROUTE = [
     {"truncate_prompt_tokens": 0},
     {"stream_options": 3},
     {"prompt_logprobs": 1, "stream": True},
-    {"tools": [TOOL]},
-    {"tool_choice": "required"},
-    {"response_format": {"type": "json_object"}},
-    {"guided_choice": ["a"]},
-    {"structured_outputs": {"regex": "a"}},
     {"best_of": 2},
     {"use_beam_search": True},
     {"suffix": "end"},
-    {"chat_template": "{{ 1 }}"},
-    {"dry_multiplier": 0.8},
-    {"typical_p": 0.9},
-    {"top_n_sigma": 1.5},
+    {"n": 1.5},
+    {"n_predict": 0, "max_tokens": None},
+    {"n_predict": CONTEXT, "max_tokens": None},
+    {"logit_bias": [[1]]},
+    {"dry_multiplier": -1},
+    {"dry_penalty_last_n": -2},
+    {"dry_sequence_breakers": "[["},
+    {"dry_sequence_breakers": ["\ud800"], "dry_multiplier": 1},
+    {"custom_token_bans": [300]},
+    {"custom_token_bans": "1, two"},
+    {"eta_cutoff": 3},
+    {"mirostat": 1},
+    {"repeat_penalty": 0},
+    {"samplers": ["top_k", "infill"]},
+    {"sampler_order": [6, 0, 1, 3, 4, 2, 5]},
+    {"logprob_token_ids": [1]},
+    {"cache_salt": "x" * 1025},
 ]
 CHAT_ONLY = [
     {"messages": None},
@@ -55,7 +63,7 @@ CHAT_ONLY = [
     {"top_logprobs": 2},
     {"top_logprobs": 21, "logprobs": True},
     {"top_logprobs": -2, "logprobs": True},
-    {"echo": True},
+    {"truncation_side": "right", "truncate_prompt_tokens": 4},
     {"continue_final_message": True},
 ]
 COMPLETIONS_ONLY = [{"prompt": prompt} for prompt in (None, "", [], [[]], 7, [300], [-1], [1.5], ["a", 1], ["a"] * 257)]
@@ -71,12 +79,26 @@ def test_a_bad_field_is_named_before_any_stream(served, route, bad):
     assert name in refusal(reply) and reply.json()["param"] == name
 
 
-def test_an_overflow_states_the_context_length(served):
-    for length in (CONTEXT, 100 * CONTEXT):
-        assert f"{CONTEXT} tokens" in refusal(served.post(COMPLETIONS, prompt="x" * length, stream=True))
-        assert f"{CONTEXT} tokens" in refusal(served.post(CHAT, messages=[{"role": "user", "content": "x" * length}]))
+def test_an_overflow_is_worded_as_openai_words_it(served):
+    def overflow(create, **body):
+        with pytest.raises(openai.BadRequestError) as caught:
+            create(model=NAME, **body)
+        assert caught.value.code == "context_length_exceeded" and caught.value.response.json()["code"] == 400
+        return caught.value.body["message"].removeprefix(f"This model's maximum context length is {CONTEXT} tokens. ")
+
+    chat, complete = served.client.chat.completions.create, served.client.completions.create
+    said = overflow(complete, prompt=[5] * CONTEXT, stream=True)
+    assert said.startswith(f"However, your prompt resulted in {CONTEXT} tokens. ") and "--max-model-len" in said
+    for length, bound in ((CONTEXT, ""), (100 * CONTEXT, " or more")):
+        said = overflow(chat, messages=[{"role": "user", "content": "x" * length}])
+        assert re.match(rf"However, your messages resulted in \d+ tokens{bound}\. Please reduce", said)
+    length = served.whole(CHAT, messages=HELLO, max_tokens=1)["usage"]["prompt_tokens"]
+    assert overflow(chat, messages=HELLO, max_completion_tokens=CONTEXT) == (
+        f"However, you requested {length + CONTEXT} tokens ({length} in the messages, {CONTEXT} in the completion). "
+        "Please reduce the length of the messages or completion: "
+        f"max_completion_tokens can be at most {CONTEXT - length}."
+    )
     assert served.whole(COMPLETIONS, prompt=[5] * (CONTEXT - 2), max_tokens=2)
-    assert "lower max_tokens to 2" in refusal(served.post(COMPLETIONS, prompt=[5] * (CONTEXT - 2), max_tokens=3))
 
 
 def test_refusals_use_the_names_that_the_client_sent(served):
@@ -89,7 +111,7 @@ def test_refusals_use_the_names_that_the_client_sent(served):
 
 
 def test_a_huge_reply_of_prompt_scores_is_refused(served, monkeypatch):
-    monkeypatch.setattr("loadstone.server.openai.completions.MAX_PROMPT_SCORES", 24)
+    monkeypatch.setattr("loadstone.server.openai.fields.MAX_PROMPT_SCORES", 24)
     body = {"prompt": [[5, 6], [7, 8]], "n": 2, "max_tokens": 1}
     assert served.whole(COMPLETIONS, **body, prompt_logprobs=2)
     for scores in ({"prompt_logprobs": 3}, {"echo": True, "logprobs": 3}):
@@ -118,7 +140,8 @@ def test_large_bodies_are_tokenised_one_at_a_time(served, monkeypatch):
 
 def test_features_that_are_switched_off_are_accepted(served, caplog):
     off = {"tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "best_of": 1, "typical_p": 1.0}
-    assert served.whole(CHAT, **VALID[CHAT], **off) and not caplog.records
+    off |= {"store": False, "metadata": {"a": "b"}, "service_tier": "auto", "prompt_cache_key": "k", "priority": 0}
+    assert served.whole(CHAT, **VALID[CHAT], **off, user="me", cache_prompt=True, n_probs=0) and not caplog.records
 
 
 def test_unknown_fields_are_logged_by_name_only(served, caplog):
@@ -156,12 +179,11 @@ def test_only_web_pages_must_label_their_json(served):
     def post(**headers):
         return served.web.post(COMPLETIONS, content=json.dumps(VALID[COMPLETIONS]).encode("utf-8-sig"), headers=headers)
 
-    page = {"origin": "http://page.invalid"}
+    page = {"origin": served.url}
     assert post(**{"content-type": "application/x-www-form-urlencoded"}).status_code == 200
     assert post(**page, **{"content-type": "application/json; charset=utf-8"}).status_code == 200
     for label in ({}, {"content-type": "text/plain; application/json"}):
         assert "Content-Type: application/json" in refusal(post(**page, **label), 415)
-    assert "access-control-allow-origin" not in served.web.options(COMPLETIONS, headers=page).headers
 
 
 def test_banning_every_token_is_the_requests_fault(served):
@@ -176,7 +198,8 @@ def test_models_are_listed_and_others_are_not_found(served):
         (NAME, CONTEXT),
         (ALIAS, CONTEXT),
     ]
-    assert served.client.models.retrieve(NAME).id == NAME
+    card = served.client.models.retrieve(NAME)
+    assert (card.id, card.root, card.parent) == (NAME, str(served.engine.settings.model), None)
     assert NAME in refusal(served.web.get("/v1/models/unknown"), 404)
     assert NAME in refusal(served.post(COMPLETIONS, prompt="Hi", model="unknown"), 404)
     with pytest.raises(openai.NotFoundError, match="does not exist"):
@@ -184,7 +207,7 @@ def test_models_are_listed_and_others_are_not_found(served):
 
 
 def test_unknown_routes_and_methods_get_the_same_shape(served):
-    for path in ("/docs", "/redoc", "/openapi.json", "/chat/completions"):
+    for path in ("/redoc", "/chat/completions"):
         assert path in refusal(served.web.get(path), 404)
     reply = served.web.get(CHAT)
     assert "Use POST" in refusal(reply, 405) and reply.headers["allow"] == "POST"

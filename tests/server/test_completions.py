@@ -5,7 +5,7 @@ import pytest
 from loadstone import Logprob, SamplingParams
 from loadstone.server.openai.logprobs import completion_logprobs
 from tests import tiny
-from tests.server.harness import COMPLETIONS, CONTEXT, NAME
+from tests.server.harness import COMPLETIONS, CONTEXT, NAME, serving
 
 STORY = "Once upon a time"
 
@@ -39,6 +39,25 @@ def test_echo_without_new_tokens_scores_the_prompt_as_transformers_does(served, 
     assert scores["token_logprobs"][0] is None and scores["top_logprobs"][0] is None
     assert scores["token_logprobs"][1:] == pytest.approx(rows[range(len(rows)), ids[1:]].tolist(), abs=0.02)
     assert [max(top.values()) for top in scores["top_logprobs"][1:]] == pytest.approx(rows.max(1).tolist(), abs=0.02)
+
+
+def test_a_long_prompt_is_scored_with_a_few_rows_of_logits_at_a_time(tiny_folder, tiny_net, monkeypatch):
+    prompts = [tiny.prompt(length)["prompt_token_ids"] for length in (400, 9)]
+    with serving(tiny_folder, max_model_len=512, max_num_seqs=2) as served:
+        model, rows = served.engine._executor._model, []
+        run = model.run
+
+        def counted(step):
+            rows.append(len(logits := run(step)))
+            return logits
+
+        monkeypatch.setattr(model, "run", counted)
+        # As lm-evaluation-harness asks.
+        reply = served.whole(COMPLETIONS, prompt=prompts, echo=True, logprobs=1, max_tokens=1, temperature=0, seed=1234)
+    assert sum(rows) == 409 and max(rows) <= 64
+    for ids, choice in zip(prompts, reply["choices"], strict=True):
+        expected = tiny.reference_logprobs(tiny_net, ids)[range(len(ids) - 1), ids[1:]].tolist()
+        assert choice["logprobs"]["token_logprobs"][1:-1] == pytest.approx(expected, abs=0.03)
 
 
 @pytest.mark.parametrize("options", [{}, {"echo": True}, {"echo": True, "max_tokens": 0}], ids=str)

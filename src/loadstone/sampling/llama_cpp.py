@@ -24,22 +24,26 @@ _OFF: dict[str, dict[str, float]] = {
     "xtc": {"xtc_probability": 0},
     "temperature": {"temperature": 1, "dynatemp_min": 0, "dynatemp_max": 0},
 }
-_SAMPLERS = {name: name for name in _OFF} | {
+_IDLE = "adaptive_p"
+"""Front ends list it, but it changes nothing until a target is set, which is refused."""
+_SAMPLERS = {name: name for name in (*_OFF, _IDLE)} | {
     **dict.fromkeys(("typ_p", "typ", "typical"), "typical_p"),
     "top_n_sigma": "top_nsigma",
     "tfs_z": "tfs",
     "nucleus": "top_p",
     "temp": "temperature",
 }
-_LETTERS = dict(zip("edskfypmxt", _OFF, strict=True))
+_LETTERS = dict(zip("edskfypmxta", (*_OFF, _IDLE), strict=True))
 
 
 def _sampler_names(given: Any) -> list[str | None]:
     """A list of names, names between semicolons, or a letter for each. None marks one that is not known."""
-    if isinstance(given, str) and given not in _SAMPLERS and ";" not in given:
-        return [_LETTERS.get(letter) for letter in given]
-    words = given.split(";") if isinstance(given, str) else given if isinstance(given, list) else [None]
-    return [_SAMPLERS.get(word.replace("-", "_")) if isinstance(word, str) else None for word in words]
+    if isinstance(given, str) and given.replace("-", "_") not in _SAMPLERS and ";" not in given:
+        names = [_LETTERS.get(letter) for letter in given]
+    else:
+        words = given.split(";") if isinstance(given, str) else given if isinstance(given, list) else [None]
+        names = [_SAMPLERS.get(word.replace("-", "_")) if isinstance(word, str) else None for word in words]
+    return [name for name in names if name != _IDLE]
 
 
 def _is_sequence(value: Any) -> bool:

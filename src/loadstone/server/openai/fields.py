@@ -63,7 +63,10 @@ class GenerationFields(SpeltFields, ConstraintFields):
             # Messages about other fields may quote the request, and "prompt" is also a plain word.
             if error.param in ("logprobs", "max_tokens", "min_tokens"):
                 message = re.sub(r"\b(logprobs|max_tokens)\b", lambda word: names.get(word[0], word[0]), message)
-            error.args, error.param = (message,), names.get(error.param or "", error.param)
+            name = names.get(error.param or "", error.param)
+            if message.startswith(f"{error.param} must be "):
+                message = message.replace(str(error.param), str(name), 1)
+            error.args, error.param = (message,), name
             raise
 
     def sampling_params(self, service: Service, **decided: Any) -> SamplingParams:

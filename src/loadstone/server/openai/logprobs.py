@@ -29,7 +29,7 @@ def completion_logprobs(
     positions: Sequence[Logprobs | None],
     top: int,
     offset: int,
-    as_ids: bool,
+    as_ids: bool = False,
 ) -> Json:
     """`offset` is the length of the tokens that earlier chunks have listed."""
 

@@ -74,7 +74,7 @@ def tokenize(service: Service, body: Json) -> Response:
     if len(fields.model_fields_set & {"prompt", "messages", "content"}) != 1:
         raise RequestError("Give exactly one of prompt, messages and content.", "prompt")
     if (text := fields.content if fields.prompt is None else fields.prompt) is None:
-        token_ids = fields.turn(service).prompt.token_ids
+        token_ids = fields.turn(service, must_fit=False).prompt.token_ids
     elif "add_special_tokens" in fields.model_fields_set:
         token_ids = tokenizer.encode(text, fields.add_special_tokens)
     else:
@@ -101,6 +101,6 @@ def _detokenize(service: Service, body: Json) -> Response:
     fields, tokenizer = checked(DetokenizeFields, body), service.engine.tokenizer
     service.require_model(fields.model)
     # The model may have rows that pad its vocabulary, and may choose them. They decode to nothing.
-    size = max(len(tokenizer), service.engine.requests._vocab_size)
+    size = max(len(tokenizer), service.engine.requests.vocab_size)
     text = tokenizer.decode(known_tokens(fields.tokens, size, "tokens"))
     return json_response({"prompt": text, "content": text})
