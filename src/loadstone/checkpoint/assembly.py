@@ -10,11 +10,12 @@ from loadstone.checkpoint.folder import Folder
 from loadstone.checkpoint.json_file import read_json
 from loadstone.checkpoint.messages import Faults, printable, refusal
 from loadstone.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BESIDE_WEIGHTS, CONFIG, GENERATION_CONFIG
-from loadstone.checkpoint.options import Choice
+from loadstone.checkpoint.options import Choice, everything
 from loadstone.checkpoint.request import Request
 from loadstone.checkpoint.settings import generation_in_config, generation_in_gguf, override_config, override_gguf
 from loadstone.checkpoint.shards import read_parts, read_shards
 from loadstone.checkpoint.weight_set import NO_WEIGHTS, WeightSet
+from loadstone.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,12 @@ logger = logging.getLogger(__name__)
 def open_folder(folder: Folder, tag: str | None, request: Request) -> Checkpoint:
     if not request.weights:
         return open_choice(choose_for_tokenizer(folder, tag, request.name), request)
-    if request.adapter_alone and tag is None:  # Even beside the model that it was merged into.
-        tag = next((name for name in ADAPTER_WEIGHTS if name in folder.files), None)
+    if request.adapter_alone and tag is None:
+        adapters = [choice for choice in everything(folder, request.name) if choice.is_adapter]
+        if not (adapters or ADAPTER_CONFIG in folder.files):
+            raise _no_adapter("This folder", request)
+        if adapters and not adapters[0].subfolder:  # Even beside the model that it was merged into.
+            return open_choice(adapters[0], request)
     choice = choose(folder, tag, request.name)
     log_what_is_left(choice)
     adapter = next((name for name in ADAPTER_WEIGHTS if name in choice.folder.files), None)
@@ -36,14 +41,17 @@ def open_choice(choice: Choice, request: Request) -> Checkpoint:
     if choice.is_adapter:
         return open_adapter(choice.folder, choice.weights, request)
     if request.adapter_alone:
-        cause = f"{printable(choice.label)} is not a PEFT adapter, but a whole model or a converted file."
-        fix = f"Give the folder that PEFT saved, with {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}. It fits a GGUF too."
-        raise refusal(request.name, cause, fix)
+        raise _no_adapter(printable(choice.label), request)
     if BASE_KEY in request.overrides:
         raise refusal(request.name, f"The override {BASE_KEY} is for adapters, and this is none.", "Leave it out.")
     if choice.weights.is_gguf:
         return _open_gguf(choice.folder, choice.weights, request)
     return _open_hf(choice.folder, choice.weights if request.weights else NO_WEIGHTS, request)
+
+
+def _no_adapter(subject: str, request: Request) -> CheckpointError:
+    fix = f"Give the folder that PEFT saved, with {ADAPTER_CONFIG} and {ADAPTER_WEIGHTS[0]}. It fits a GGUF base too."
+    return refusal(request.name, f"{subject} is not a PEFT adapter.", fix)
 
 
 def _open_hf(folder: Folder, weights: WeightSet, request: Request) -> Checkpoint:

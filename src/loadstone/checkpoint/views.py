@@ -83,7 +83,8 @@ class Rescaled(Tensor):
         def values() -> NDArray[np.float32]:
             step = max(1, _PIECE_BYTES // self.row_bytes)
             pieces = (self.directions.float_rows(at, min(self.rows, at + step)) for at in range(0, self.rows, step))
-            return self.lengths.to_float32() / np.concatenate([np.linalg.norm(rows, axis=1) for rows in pieces])
+            norms: NDArray[np.float32] = np.concatenate([np.linalg.norm(rows, axis=1) for rows in pieces])
+            return self.lengths.to_float32() / norms
 
         return computed(self.lengths.name, self.lengths.shape, values)
 

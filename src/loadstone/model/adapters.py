@@ -139,9 +139,9 @@ class _StandIn(Tensor):
 
 
 def _lookups(spec: ModelSpec) -> Iterator[Lookup]:
-    for side in filter(None, (spec, spec.encoder)):
-        tables = filter(None, (side.embedding.table, side.embedding.positions))
-        yield from (Lookup(table, side is spec.encoder) for table in tables)
+    for embedding, of_encoder in ((spec.embedding, False), (spec.encoder.embedding if spec.encoder else None, True)):
+        if embedding:
+            yield from (Lookup(table, of_encoder) for table in (embedding.table, embedding.positions) if table)
 
 
 def _turned(change: Change, head_size: int) -> Change:
