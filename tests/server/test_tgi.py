@@ -3,7 +3,7 @@ import re
 
 import numpy as np
 import pytest
-from huggingface_hub import InferenceClient, constants
+from huggingface_hub import InferenceClient
 from huggingface_hub.errors import GenerationError, OverloadedError, ValidationError
 
 from tests import tiny
@@ -19,12 +19,6 @@ def limited(tiny_net, tiny_folder, tmp_path_factory):
     server = {**LIMITS, "max_concurrent_requests": 2, "any_model_name": True}
     with serving(tiny_folder, server, lora_modules=adapters) as served:
         yield served
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_asked_of_the_hub(monkeypatch):
-    """The client would otherwise fetch a list for its User-Agent header."""
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
 def client(served, path=""):

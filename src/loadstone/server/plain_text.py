@@ -44,7 +44,7 @@ def calling(own_names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.param in own_names:
+        if error.param and error.param in own_names:
             # Other names without an underscore, such as "stop", may be there as plain words.
             names = re.compile(rf"\b({error.param}|\w+_\w+)\b")
             error.args = (names.sub(lambda name: own_names.get(name[0], name[0]), str(error)),)

@@ -87,7 +87,9 @@ def request_for(service: Service, fields: KoboldFields, default_bans: Callable[[
     require_room(engine, prompt, fields.max_length, "max_length")
     chosen = _sampling(service, fields)
     if fields.use_default_badwordsids:
-        chosen |= {"custom_token_bans": default_bans(), "ignore_eos": True}
+        # A tokenizer may have tokens that the model lacks.
+        bans = [each for each in default_bans() if each < engine.requests.vocab_size]
+        chosen |= {"custom_token_bans": bans, "ignore_eos": True}
     with calling(_OWN_NAMES):
         if fields.grammar:
             chosen["structured_outputs"] = StructuredOutputsParams(grammar=fields.grammar)

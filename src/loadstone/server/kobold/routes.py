@@ -1,6 +1,5 @@
 """KoboldAI's routes. Those under /api/v1 are also under /api/latest."""
 
-import asyncio
 from functools import partial
 
 from fastapi import Request, Response
@@ -121,5 +120,5 @@ def _state(http: Request) -> KoboldState:
 async def _named_exchange(http: Request) -> KoboldExchange | None:
     """Clients that have no genkey send no body. They get None, or one could read and stop another's answer."""
     body = await read_body(http) or b"{}"
-    fields = await asyncio.to_thread(lambda: checked(GenkeyFields, json_object(body)))
+    fields = await service_of(http).in_thread(len(body), lambda: checked(GenkeyFields, json_object(body)))
     return _state(http).by_genkey.get(fields.genkey)

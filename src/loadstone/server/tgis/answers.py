@@ -25,12 +25,17 @@ class Answer:
         self._chars_sent = 0
         self._finished = False
 
+    @property
+    def lists_input_next(self) -> bool:
+        """That takes time in proportion to the prompt."""
+        return self._options.input_tokens and not self._token_ids
+
     def opening(self) -> Message:
         return _Response(input_token_count=len(self.request.prompt.token_ids), text=self._echo, seed=self._seed)
 
     def news(self, output: RequestOutput) -> list[Message]:
         (answer,), messages = output.outputs, []
-        if self._options.input_tokens and not self._token_ids:
+        if self.lists_input_next:
             listed = self._tokens(output.prompt_token_ids, output.prompt_logprobs)
             messages.append(_Response(input_token_count=len(listed), input_tokens=listed))
         self._token_ids += answer.token_ids

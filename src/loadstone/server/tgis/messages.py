@@ -1,6 +1,6 @@
 """The service's messages as tables, from which their classes are built, so that no generated code is needed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
@@ -12,9 +12,9 @@ Message = Any
 # Each field is "number name type". A ? after the type tells unset from zero, and [] makes a list.
 # The wire carries no names of types, so those that TGIS nests are flat here.
 _MESSAGES = {
-    "BatchedGenerationRequest": "1 model_id string, 2 prefix_id string, 3 requests GenerationRequest[], "
+    "BatchedGenerationRequest": "1 model_id string, 2 prefix_id string?, 3 requests GenerationRequest[], "
     "10 params Parameters",
-    "SingleGenerationRequest": "1 model_id string, 2 prefix_id string, 3 request GenerationRequest, "
+    "SingleGenerationRequest": "1 model_id string, 2 prefix_id string?, 3 request GenerationRequest, "
     "10 params Parameters",
     "GenerationRequest": "2 text string",
     "Parameters": "1 method DecodingMethod, 2 sampling SamplingParameters, 3 stopping StoppingCriteria, "
@@ -46,25 +46,19 @@ _MESSAGES = {
 }
 # Numbered from 0.
 ENUMS = {
-    "DecodingMethod": ["GREEDY", "SAMPLE"],
-    "ModelKind": ["DECODER_ONLY", "ENCODER_DECODER"],
-    "StopReason": [
-        "NOT_FINISHED",
-        "MAX_TOKENS",
-        "EOS_TOKEN",
-        "CANCELLED",
-        "TIME_LIMIT",
-        "STOP_SEQUENCE",
-        "TOKEN_LIMIT",
-    ],
-    "ServingStatus": ["UNKNOWN", "SERVING", "NOT_SERVING"],
+    "DecodingMethod": "GREEDY SAMPLE",
+    "ModelKind": "DECODER_ONLY ENCODER_DECODER",
+    "StopReason": "NOT_FINISHED MAX_TOKENS EOS_TOKEN CANCELLED TIME_LIMIT STOP_SEQUENCE TOKEN_LIMIT ERROR",
+    "ServingStatus": "UNKNOWN SERVING NOT_SERVING",
 }
 
 
-def _classes(messages: Mapping[str, str], enums: Mapping[str, Sequence[str]]) -> dict[str, type[Message]]:
+def _classes(messages: Mapping[str, str], enums: Mapping[str, str]) -> dict[str, type[Message]]:
     file = FileDescriptorProto(name="generation.proto", syntax="proto3")
     for name, values in enums.items():
-        file.enum_type.add(name=name, value=[{"name": value, "number": at} for at, value in enumerate(values)])
+        enum = file.enum_type.add(name=name)
+        for number, value in enumerate(values.split()):
+            enum.value.add(name=value, number=number)
     for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field in fields.split(", "):

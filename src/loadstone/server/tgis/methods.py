@@ -9,7 +9,6 @@ from typing import TypeVar
 from loadstone.engine.outputs import RequestOutput
 from loadstone.errors import RequestError
 from loadstone.server.failures import Failure
-from loadstone.server.limits import MAX_CONCURRENT_BODY_BYTES
 from loadstone.server.outputs import Outputs
 from loadstone.server.plain_text import require_listable
 from loadstone.server.service import Service
@@ -46,7 +45,8 @@ async def generate_stream(service: Service, call: Message, send: Send) -> None:
     with service.generating([answer.request], True) as outputs:
         await send(answer.opening())
         async for output in _until(deadline, outputs):
-            for message in answer.news(output):
+            messages = await asyncio.to_thread(answer.news, output) if answer.lists_input_next else answer.news(output)
+            for message in messages:
                 await send(message)
     for message in await asyncio.to_thread(answer.closing):
         await send(message)
@@ -96,8 +96,7 @@ async def _answers(service: Service, call: Message, inputs: Sequence[Message]) -
 
 async def _prepared(service: Service, call: Message, work: Callable[[], T]) -> T:
     with service.preparing():
-        async with service.large_body_turn if call.ByteSize() > MAX_CONCURRENT_BODY_BYTES else contextlib.nullcontext():
-            return await asyncio.to_thread(work)
+        return await service.in_thread(call.ByteSize(), work)
 
 
 def _deadline(call: Message) -> float | None:

@@ -48,7 +48,7 @@ def requests_for(service: Service, call: Message, texts: Sequence[str]) -> list[
 
 
 def _sampling(given: Message) -> dict[str, Any]:
-    methods, sampling = dict(enumerate(ENUMS["DecodingMethod"])), given.sampling
+    methods, sampling = dict(enumerate(ENUMS["DecodingMethod"].split())), given.sampling
     if given.method not in methods:
         raise RequestError(f"method must be GREEDY or SAMPLE, but is {given.method}.")
     if methods[given.method] == "GREEDY":
