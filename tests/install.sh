@@ -11,7 +11,7 @@ env/bin/pip install --quiet "$package"
 
 env/bin/python -c 'import importlib.util as u, sys; sys.exit(any(map(u.find_spec, ["torch", "transformers"])))'
 env/bin/python -c 'import loadstone.server.running, loadstone.cli.bench, loadstone.engine.grammar.compiler'
-env/bin/python -c 'import importlib.resources as r; r.files("loadstone.server.page").joinpath("static/index.html").read_text()'
+env/bin/python -c 'import importlib.resources as r; r.files("loadstone.server.page").joinpath("index.html").read_text()'
 env/bin/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --temperature 0 </dev/null |
   tee answer
 grep -q Paris answer

@@ -47,7 +47,7 @@ class Service:
         self.open_sequences = 0
         self.being_prepared = 0
         """Requests that are being read or tokenised."""
-        self._large_body_turn = self.large_body_turn = asyncio.Lock()
+        self._large_body_turn = asyncio.Lock()
 
     def admits_key(self, key: str | None) -> bool:
         given = (key or "").encode(errors="replace")
