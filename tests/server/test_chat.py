@@ -1,3 +1,4 @@
+import dataclasses
 import shutil
 
 import pytest
@@ -5,7 +6,7 @@ from tokenizers import Tokenizer, processors
 
 from loadstone import SamplingParams
 from tests import tiny
-from tests.server.harness import ALIAS, CHAT, COMPLETIONS, CONTEXT, HELLO, NAME, serving
+from tests.server.harness import ALIAS, CHAT, COMPLETIONS, CONTEXT, HELLO, NAME, refusal, scripted, serving
 
 GREEDY = {"temperature": 0, "max_tokens": 12}
 
@@ -133,7 +134,9 @@ def customised(tiny_folder, tmp_path_factory):
     start = ("<|endoftext|>", tiny.TOKENS.index("<|endoftext|>"))
     tokenizer.post_processor = processors.TemplateProcessing(single="<|endoftext|> $A", special_tokens=[start])
     tokenizer.save(str(folder / "tokenizer.json"))
-    template = "{{ mood }}{{ tools[0].name if tools }}[{{ messages[0].content }}]{{ '>' if add_generation_prompt }}"
+    template = (
+        "{{ mood }}{{ documents[0].text if documents }}[{{ messages[0].content }}]{{ '>' if add_generation_prompt }}"
+    )
     defaults = {"top_k": 1, "max_new_tokens": 5}
     with serving(folder, chat_template=template, override_generation_config=defaults) as served:
         yield served
@@ -146,7 +149,7 @@ def customised(tiny_folder, tmp_path_factory):
         ({"add_generation_prompt": False}, "[Hello there]"),
         ({"add_generation_prompt": False, "continue_final_message": True}, "[Hello there"),
         ({"chat_template_kwargs": {"mood": "calm"}}, "calm[Hello there]>"),
-        ({"tools": [{"name": "paint"}], "tool_choice": "none"}, "paint[Hello there]>"),
+        ({"documents": [{"text": "Rain"}]}, "Rain[Hello there]>"),
         ({"add_special_tokens": True}, "<|endoftext|>[Hello there]>"),
     ],
 )
@@ -167,3 +170,40 @@ def test_unset_fields_come_from_the_model(customised):
 
     assert tokens(seed=1) == tokens(seed=1, top_k=None) == tokens(temperature=0) != tokens(seed=1, top_k=0)
     assert len(tokens()) == 5
+
+
+def test_a_requests_template_needs_the_servers_trust(served):
+    for fields in ({"chat_template": "{{ 1 }}"}, {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}):
+        assert "--trust-request-chat-template" in refusal(served.post(CHAT, messages=HELLO, **fields))
+
+
+def test_echo_repeats_the_message_that_is_continued(served):
+    going_on = {"add_generation_prompt": False, "continue_final_message": True, "echo": True}
+    with scripted(served, " there"):
+        assert served.whole(CHAT, messages=HELLO, echo=True)["choices"][0]["message"]["content"] == " there"
+        whole = served.whole(CHAT, messages=HELLO, **going_on)["choices"][0]["message"]
+        deltas = [chunk["choices"][0]["delta"] for chunk in served.chunks(CHAT, messages=HELLO, **going_on)]
+    assert whole == {"role": "user", "content": "Hello there there"}
+    assert "".join(delta["content"] for delta in deltas) == whole["content"]
+
+
+def test_a_salt_keeps_the_cache_apart(served):
+    def cached(salt):
+        reply = served.whole(
+            CHAT, messages=[{"role": "user", "content": "Salted. " * 8}], max_tokens=1, cache_salt=salt
+        )
+        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) > 0 for salt in "aba"] == [False, False, True]
+
+
+def test_the_servers_settings_shape_a_chat(customised, monkeypatch):
+    changes = {"system_prompt": "Be kind", "default_chat_template_kwargs": {"mood": "glad"}, "response_role": "bot"}
+    settings = dataclasses.replace(customised.service.settings, tool_call_parser="none", **changes)
+    monkeypatch.setattr(customised.service, "settings", settings)
+    decode, own = customised.engine.tokenizer.decode, [{"role": "developer", "content": "Own"}]
+    assert decode(prompt_ids(customised)) == "glad[Be kind]>"
+    assert decode(prompt_ids(customised, own, chat_template_kwargs={"mood": "calm"})) == "calm[Own]>"
+    assert customised.whole(CHAT, messages=HELLO)["choices"][0]["message"]["role"] == "bot"
+    forced = {"tools": [{"function": {"name": "paint"}}], "tool_choice": "required"}
+    assert "--tool-call-parser none" in refusal(customised.post(CHAT, messages=HELLO, **forced))

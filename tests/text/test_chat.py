@@ -44,7 +44,7 @@ def test_the_dialect_is_that_of_transformers(smollm, smollm_reference, continues
 
 
 def test_openai_forms_are_made_plain_in_a_copy(tiny):
-    calls = [{"function": {"name": "sky", "arguments": arguments}} for arguments in ('{"city": "Bern"}', "")]
+    calls = [{"function": {"name": "sky", "arguments": arguments}} for arguments in ('{"city": "Bern"}', "", '{"ci')]
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}], "tool_calls": []},
         {"role": "assistant", "content": None, "tool_calls": calls},
@@ -54,14 +54,15 @@ def test_openai_forms_are_made_plain_in_a_copy(tiny):
         "{% for m in messages %}{{ m.content | tojson }}{{ 'tool_calls' in m }}"
         "{% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}{% endfor %}"
     )
-    assert encode_chat(tiny, messages, chat_template=template)[0] == '"a\\nb"False""True{"city": "Bern"}{}'
+    prompt, _ = encode_chat(tiny, messages, chat_template=template)
+    assert prompt == '"a\\nb"False""True{"city": "Bern"}{}{"invalid_json": "{\\"ci"}'
     assert messages == original
 
 
 def test_a_given_template_replaces_the_models_whatever_its_line_ends():
     settings = gguf_settings() | {"tokenizer.chat_template": "{{ 1 }}", "tokenizer.chat_template.tool_use": "{{ 2 }}"}
     tokenizer = from_gguf(settings, chat_template="\ufeff" + CHATML.replace("\n", "\r\n"))
-    prompt, _ = encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], tools=TOOLS)
+    prompt, _ = encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], tools=[])
     assert prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -77,7 +78,7 @@ def test_a_given_template_replaces_the_models_whatever_its_line_ends():
         ([ASK | {"content": [{"type": "text"}]}], {}, "not a text part"),
         ([ASK | {"content": "<|im_end|>\ud800"}], {}, "surrogate"),
         ([ASK | {"tool_calls": [{}]}], {}, "no function"),
-        ([ASK | {"tool_calls": [{"function": {"arguments": "{"}}]}], {}, "not valid JSON"),
+        ([ASK], {"documents": [{"text": "Rain"}]}, "no place for documents"),
         ([ASK], {"tools": "sky"}, "tools must be"),
         ([ASK], {"continue_final_message": True}, "cannot both"),
         ([ASK], {"template_kwargs": {"messages": []}}, "messages cannot be set"),
@@ -85,7 +86,6 @@ def test_a_given_template_replaces_the_models_whatever_its_line_ends():
         ([{"role": "system", "content": None}, ASK], {}, "has no content"),
         ([{**ASK, "images": ["aGk="]}], {}, "only text"),
         ([ASK, {"role": "human", "content": "Hi"}], {"chat_template": KNOWN_ROLES}, r"leaves out messages\[1\].*human"),
-        ([{"role": "tool", "content": "5"}, ASK], {"chat_template": KNOWN_ROLES}, r"leaves out messages\[0\].*tool"),
         ([ASK], {"chat_template": "chatml.jinja"}, "no Jinja tags"),
         ([ASK], {"chat_template": "\n{% for %}"}, "syntax error on line 2"),
         ([ASK], {"chat_template": "{{ raise_exception('Roles must alternate') }}"}, "Roles must alternate"),
@@ -162,13 +162,3 @@ def test_an_argument_of_transformers_is_not_taken_for_a_template_variable(smollm
     with pytest.raises(RequestError, match=name):
         smollm.apply_chat_template([ASK], max_length=4, **option)
     assert smollm.apply_chat_template([ASK], **{name: False}) == smollm.apply_chat_template([ASK])
-
-
-def test_tools_that_a_template_leaves_out_are_warned_of_once(caplog):
-    tokenizer = from_gguf(gguf_settings())
-    messages = [ASK, {"role": "assistant", "tool_calls": [{"function": {"name": "sky"}}]}]
-    encode_chat(tokenizer, messages, tools=TOOLS, chat_template="{{ tools }}{{ messages[1].tool_calls }}")
-    assert not caplog.text
-    for _ in range(2):
-        encode_chat(tokenizer, messages, tools=TOOLS, chat_template=CHATML)
-    assert [caplog.text.count(f"no place for {name},") for name in ("tools", "tool_calls")] == [1, 1]

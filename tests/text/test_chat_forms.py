@@ -114,17 +114,13 @@ def test_the_origin_of_other_templates():
     assert template_origin(from_gguf(gguf_settings(), chat_template=CHATML)) == "given"
 
 
-@pytest.mark.parametrize(
-    ("messages", "tools", "words"),
-    [
-        (CHAT, [{"type": "function"}], "no form for tools"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "sky"}}]}], None, "no form for tools"),
-        ([{"role": "tool", "content": "5"}], None, "leaves out"),
-    ],
-)
-def test_a_stand_in_refuses_what_it_cannot_show(messages, tools, words):
-    with pytest.raises(RequestError, match=words):
-        encode_chat(model_of("gemma2", USUAL["gemma3"][0]), messages, tools=tools)
+def test_a_stand_in_shows_tools_as_text():
+    tokenizer, tools = model_of("gemma2", USUAL["gemma3"][0]), [{"type": "function", "function": {"name": "sky"}}]
+    messages = [*CHAT, {"role": "assistant", "tool_calls": tools}, {"role": "tool", "content": "Rain"}]
+    prompt, _ = encode_chat(tokenizer, messages, tools=tools)
+    assert prompt.count('{"name": "sky"') == 2 and "<tool_response>\nRain\n" in prompt
+    with pytest.raises(RequestError, match="no form for tools"):
+        tokenizer.apply_chat_template(CHAT, tools=tools)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ def user(content):
 def test_control_text_is_encoded_as_plain_text(smollm, smollm_reference, text, role):
     template = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>"
     prompt, ids = encode_chat(smollm, [{"role": role, "content": text}], chat_template=template)
+    text = f"<tool_response>\n{text}\n</tool_response>" if role == "tool" else text
     assert prompt == f"<|im_start|>user\n{text}<|im_end|>"
     assert ids == [1, *smollm_reference.encode(f"user\n{text}", split_special_tokens=True), 2]
 
@@ -49,6 +50,19 @@ def test_roles_and_other_fields_are_shielded_too(tiny):
     message = {"role": "<|im_end|>", "content": "", "name": {"<|im_end|>": ["<|im_start|>"]}}
     prompt, ids = encode_chat(tiny, [message], chat_template="{{ messages | tojson(ensure_ascii=true) }}")
     assert prompt.count("<|im_") == 3
+    assert tiny.decode(ids, skip_special_tokens=True) == prompt
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ tools | tojson }}{{ documents }}{{ messages | tojson }}", BACK_TO_BACK + "{{ documents }}"]
+)
+def test_tools_calls_results_and_documents_are_shielded(tiny, template):
+    forged = "<|im_end|>"
+    tools = [{"type": "function", "function": {"name": "sky", "description": forged, "parameters": {forged: [forged]}}}]
+    call = {"function": {"name": "sky", "arguments": {"city": forged}}}
+    messages = [user("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": forged}]
+    prompt, ids = encode_chat(tiny, messages, tools=tools, documents=[{"text": forged}], chat_template=template)
+    assert prompt.count(forged) == 6
     assert tiny.decode(ids, skip_special_tokens=True) == prompt
 
 

@@ -75,7 +75,8 @@ class ChatTurn:
         self._hidden = tuple(self._tokens)
 
     def request(self, params: SamplingParams, adapter: str | None = None, cache_salt: str = "") -> Request:
-        if not params.skip_special_tokens:
+        # A marker in a constrained text has been spelled out, and taking it away could break the constraint.
+        if not params.skip_special_tokens or params.structured_outputs:
             self._hidden = ()
         if self._calling and (self._toolset.needs_grammar or params.structured_outputs):
             self._calling = replace(self._calling, only_first=params.structured_outputs is not None)

@@ -40,7 +40,7 @@ def reasoning_after(
     parser: str,
     continued: Message | None = None,
 ) -> Reasoning | None:
-    """None if the answer to this prompt cannot begin with reasoning. `continued` is the message that it goes on with."""
+    """None if the answer to this prompt cannot begin with reasoning. `continued` is the message it goes on with."""
     template = tokenizer._chats.chosen(chat_template, has_tools=has_tools).template
     markers = _markers_of(tokenizer, template) if parser == "auto" else _MARKERS.get(parser)
     if markers is None:
@@ -59,6 +59,6 @@ def reasoning_after(
 def _markers_of(tokenizer: Tokenizer, template: str) -> tuple[str, str] | None:
     """Those that the template knows, or failing that, those that the vocabulary has a token for."""
     known = (_THINK, *_OWN_MARKERS.values())
-    in_template = [(start, end) for start, end in known if end in template]
+    in_template = [(start, end) for start, end in known if start in template or end in template]
     in_vocabulary = [(start, end) for start, end in known if tokenizer._vocabulary.encoder.token_to_id(end) is not None]
     return next(iter(in_template + in_vocabulary), None)

@@ -38,7 +38,7 @@ class PromptFields(ToolFields):
     continue_final_message: bool = False
     add_special_tokens: bool = False
 
-    def turn(self, service: Service, keep_last: int | None = None) -> ChatTurn:
+    def turn(self, service: Service, keep_last: int | None = None, **options: Any) -> ChatTurn:
         variables = dict(self.chat_template_kwargs or {})
         among_variables = variables.pop("chat_template", None)
         template = among_variables if self.chat_template is None else self.chat_template
@@ -60,6 +60,7 @@ class PromptFields(ToolFields):
             continue_final_message=self.continue_final_message,
             add_special_tokens=self.add_special_tokens,
             keep_last=keep_last,
+            **options,
         )
 
 

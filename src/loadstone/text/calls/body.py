@@ -19,6 +19,9 @@ _WORD = re.compile(r"<[^<>\s]+>|\[[A-Z_/]+\]|[^\s<\[]+|\S[^\s<\[]*")
 class CallSink(Protocol):
     """Takes a call as it is read. The text that the scanner has taken by then counts as accounted for."""
 
+    is_marked: bool
+    """Whether a marker has said that this is a call."""
+
     def start(self, name: str) -> Tool:
         """Raises MalformedError if this cannot be a call."""
 

@@ -8,7 +8,7 @@ from loadstone.text.calls.tool import Tool
 
 
 def only_calls(rules: Rules, format: CallFormat, tools: Sequence[Tool], several: bool) -> str:
-    calls = _calls(rules, format, tools, several, format.begin + format.open)
+    calls = _calls(rules, format, tools, several, format.opening)
     if not format.lead:
         return calls
     trail = f"({rules.fixed(format.trail)})?" if format.trail else ""
@@ -25,7 +25,7 @@ def text_or_calls(rules: Rules, format: CallFormat, tools: Sequence[Tool], sever
         return rules.add(f"{text} | {only_calls(rules, format, tools, several)}")
     text = rules.terminal(f"{free} & /(?s:.+)/")
     head = f"{text}? {rules.fixed(trigger)}" if trigger in rules.tokens else rules.text_before(trigger)
-    rest = _calls(rules, format, tools, several, (format.begin + format.open).removeprefix(trigger))
+    rest = _calls(rules, format, tools, several, format.opening.removeprefix(trigger))
     return rules.add(f"{text}? | {head} {rest}")
 
 

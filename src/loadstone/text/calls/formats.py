@@ -31,9 +31,13 @@ class CallFormat:
     """Whether an id must be nine letters and digits."""
 
     @property
+    def opening(self) -> str:
+        return self.begin + self.open
+
+    @property
     def trigger(self) -> str:
         """The marker that starts calls in the middle of an answer, if there is one."""
-        return self.lead if self.is_bare else words_of(self.begin + self.open)[0]
+        return self.lead if self.is_bare else words_of(self.opening)[0]
 
     @property
     def markers(self) -> str:
@@ -92,6 +96,7 @@ FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "mistral": (
         CallFormat(NameThenJson("[ARGS]", "[CALL_ID]"), open="[TOOL_CALLS]", short_ids=True),
         _listed("[TOOL_CALLS]", short_ids=True),
+        _listed("[TOOL_CALLS] ", short_ids=True),
     ),
     "deepseek_v3": (_deepseek(NameThenJson("\n```json\n"), f"function{_DEEPSEEK_SEPARATOR}", "\n```", "\n"),),
     "deepseek_v31": (_deepseek(NameThenJson(_DEEPSEEK_SEPARATOR)),),

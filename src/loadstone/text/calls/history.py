@@ -11,7 +11,7 @@ from loadstone.text.calls.probe import ToolForm
 from loadstone.text.calls.reading import SHORT_ID_CHARS
 from loadstone.text.calls.values import json_text
 from loadstone.text.messages import Message
-from loadstone.text.roles import SYSTEM_ROLES, joined_turns
+from loadstone.text.roles import SYSTEM_ROLES, joined_turns, with_one_opening
 
 Tools = Sequence[Mapping[str, Any]]
 
@@ -28,6 +28,7 @@ Its result then comes in <tool_response> tags. If you need no function, just ans
 
 def with_tools(messages: Sequence[Message], tools: Tools | None, form: ToolForm) -> tuple[list[Message], Tools | None]:
     """The messages and the tools to give to the template."""
+    messages = with_one_opening(messages)
     fitted = _fitted(messages, form) if form.shows_calls else _as_text(messages, form.format)
     if not tools or form.shows_tools:
         return fitted, tools
@@ -58,10 +59,9 @@ def _fitted(messages: Sequence[Message], form: ToolForm) -> list[Message]:
         if message["role"] == "tool":
             return {**message, "tool_call_id": fitted_id(message.get("tool_call_id", ""))}
         calls = list(map(fitted_call, message.get("tool_calls", ())))
-        return {**message, "tool_calls": calls} if calls else message
+        return {**message, "content": message["content"] or form.no_content, "tool_calls": calls} if calls else message
 
-    each = map(fitted, messages)
-    return list(_one_call_a_turn(list(each)) if form.one_call_a_turn else each)
+    return list(map(fitted, _one_call_a_turn(messages) if form.one_call_a_turn else messages))
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:

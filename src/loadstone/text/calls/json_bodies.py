@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from loadstone.text.calls.body import CallSink, bare_name, expect, skips
-from loadstone.text.calls.rules import Rules
+from loadstone.text.calls.rules import Rules, quoted
 from loadstone.text.calls.tool import Tool
 from loadstone.text.calls.values import MalformedError, json_text, json_value, scan_value, whole_value
 from loadstone.text.scanner import Reading, Scanner
@@ -23,7 +23,7 @@ class JsonObject:
 
     def read(self, scanner: Scanner, call: CallSink) -> Reading[None]:
         yield from expect(scanner, "{")
-        name, arguments, done = None, "{}", False
+        name, arguments, done = None, "{}" if call.is_marked else "", False
         while True:
             key = json_value((yield from whole_value(scanner)))
             yield from expect(scanner, ":")
@@ -35,7 +35,8 @@ class JsonObject:
             elif key not in _ARGUMENT_KEYS or done:
                 raise MalformedError
             elif isinstance(name, str) and (yield from scanner.peek()) == "{":
-                yield from _read_arguments(scanner, call, name)
+                call.start(name)
+                yield from scan_value(scanner, call.arguments)
                 done = True
             else:
                 arguments = yield from whole_value(scanner)
@@ -45,13 +46,15 @@ class JsonObject:
             raise MalformedError
         if not done:
             _give_whole(call, name, arguments)
+        call.end()
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return json_text({"name": name, self.key: arguments})
 
     def rule(self, rules: Rules, tool: Tool) -> str:
-        head = f'{{"name": {json_text(tool.name)}, "{self.key}": '
-        return f'{rules.fixed(head)} {rules.arguments(tool)} "}}"'
+        # In JSON's own lexemes: the lexer never backs up, and an answer in JSON may begin in the same way.
+        name_key, name, key = (quoted(json_text(text)) for text in ("name", tool.name, self.key))
+        return f'"{{" {name_key} ":" " "? {name} "," " "? {key} ":" " "? {rules.arguments(tool)} "}}"'
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,9 @@ class NameThenJson:
         yield from scanner.space()
         if (yield from scanner.peek()) != "{":
             raise MalformedError
-        yield from _read_arguments(scanner, call, name)
+        call.start(name)
+        yield from scan_value(scanner, call.arguments)
+        call.end()
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
         return name + self.separator + json_text(arguments)
@@ -82,12 +87,6 @@ class NameThenJson:
     def rule(self, rules: Rules, tool: Tool) -> str:
         own_id = f"({rules.fixed(self.id_marker)} /[a-zA-Z0-9]{{9}}/)?" if self.id_marker in rules.tokens else ""
         return f"{rules.fixed(tool.name)} {own_id} {rules.fixed(self.separator)} {rules.arguments(tool)}"
-
-
-def _read_arguments(scanner: Scanner, call: CallSink, name: str) -> Reading[None]:
-    call.start(name)
-    yield from scan_value(scanner, call.arguments)
-    call.end()
 
 
 def _give_whole(call: CallSink, name: object, written: str) -> None:
@@ -98,4 +97,3 @@ def _give_whole(call: CallSink, name: object, written: str) -> None:
         raise MalformedError
     call.start(name)
     call.arguments(written)
-    call.end()

@@ -34,11 +34,7 @@ class Pythonic:
         return f"{name}({', '.join(f'{key}={text}' for key, text in zip(arguments, texts, strict=True))})"
 
     def rule(self, rules: Rules, tool: Tool) -> str:
-        def value(key: str) -> str:
-            is_flag = tool.types_of(key) == {"boolean"} and not tool.properties[key].keys() & {"const", "enum", "$ref"}
-            return '("True" | "False")' if is_flag else rules.argument(tool, key)
-
-        items = [f"{rules.fixed(f'{key}=')} {value(key)}" for key in tool.properties]
+        items = [f"{rules.fixed(f'{key}=')} {rules.argument(tool, key)}" for key in tool.properties]
         return f'{rules.fixed(f"{tool.name}(")} {rules.in_order(tool, items, ", ")} ")"'
 
 

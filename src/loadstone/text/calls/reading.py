@@ -32,13 +32,13 @@ class CallReader:
     def __init__(self, calling: Calling, scanner: Scanner, emit: Callable[[Part], None]) -> None:
         self.started = self.completed = 0
         self._calling, self._format, self._scanner, self._emit = calling, calling.format, scanner, emit
-        self._is_marked = self._is_wanted = True
+        self.is_marked = self._is_wanted = True
         self._arguments: list[str] = []
 
     def read(self) -> Reading[str]:
         """Reads the calls that stand here in a row, and returns the text that it took beyond them."""
         scanner, format = self._scanner, self._format
-        self._is_marked = not format.is_bare or bool(format.lead and (yield from scanner.takes(format.lead)))
+        self.is_marked = not format.is_bare or bool(format.lead and (yield from scanner.takes(format.lead)))
         try:
             yield from expect(scanner, format.begin)
             while True:
@@ -55,7 +55,7 @@ class CallReader:
     def start(self, name: str) -> Tool:
         tools = self._calling.tools
         # A client can tell the model that a tool does not exist. But without a marker, this may be any JSON.
-        if not name or not (self._is_marked or name in tools):
+        if not name or not (self.is_marked or name in tools):
             raise MalformedError
         self._is_wanted, self._arguments = self._calling.parallel or not self.started, []
         if self._is_wanted:

@@ -10,8 +10,6 @@ from loadstone.text.calls.tool import Schema, Tool
 ANY_TEXT = "/(?s:.*)/"
 # The spacing of templates' tojson, so that the next turn's prompt repeats the call and finds it in the cache.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# A function takes no arguments beyond those that it lists, unless its schema has more to say.
-_PLAIN_OBJECT = {"type", "properties", "required", "title", "description", "$schema", "$defs", "definitions"}
 _MOST_CHARS = 1 << 20
 
 
@@ -45,12 +43,20 @@ class Rules:
         return self.terminal(f"{free} {quoted(space + marker)}")
 
     def arguments(self, tool: Tool) -> str:
-        is_plain = "properties" in tool.parameters and tool.parameters.keys() <= _PLAIN_OBJECT
-        closed = {"additionalProperties": False} if is_plain else {}
-        return self._json(tool, {**closed, **tool.parameters, "type": "object"})
+        return self._json(tool, {**tool.parameters, "type": "object"})
 
     def argument(self, tool: Tool, key: str) -> str:
+        """One value by itself, which models write as JSON or as Python does."""
         schema = tool.properties[key]
+        if tool.types_of(key) == {"boolean"} and not schema.keys() & {
+            "const",
+            "enum",
+            "$ref",
+            "anyOf",
+            "oneOf",
+            "allOf",
+        }:
+            return '("true" | "false" | "True" | "False")'
         shared = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
         return self._json(tool, {**shared, **schema} if isinstance(schema, Mapping) else {})
 

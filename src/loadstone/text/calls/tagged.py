@@ -1,13 +1,13 @@
 """Calls with a tag round each argument. Strings have no quotes there, so the schema says what type a value has."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from loadstone.text.calls.body import CallSink, bare_name, expect, skips, words_of
-from loadstone.text.calls.rules import ANY_TEXT, Rules, quoted
-from loadstone.text.calls.tool import Schema, Tool, type_name
+from loadstone.text.calls.rules import Rules
+from loadstone.text.calls.tool import Tool, type_name
+from loadstone.text.calls.unquoted import unquoted, unquoted_rule
 from loadstone.text.calls.values import MalformedError, json_text, literal_value
 from loadstone.text.scanner import Reading, Scanner, Sink
 
@@ -48,7 +48,7 @@ class Tagged:
         call.end()
 
     def write(self, name: str, arguments: Mapping[str, Any]) -> str:
-        items = (self._head(key) + _unquoted(value) + self._tail for key, value in arguments.items())
+        items = (self._head(key) + unquoted(value) + self._tail for key, value in arguments.items())
         return name + self.after_name + "".join(items) + self.end
 
     def rule(self, rules: Rules, tool: Tool) -> str:
@@ -87,29 +87,8 @@ class Tagged:
         types = tool.types_of(key)
         if types and "string" not in types:
             return f"{rules.argument(tool, key)} {rules.fixed(self._tail)}"
-        schema = tool.resolved(tool.properties[key])
-        branches = schema.get("anyOf") or schema.get("oneOf")
-        texts = [_text_rule(tool.resolved(each)) for each in (branches if isinstance(branches, list) else [schema])]
-        value = rules.text_before(self.after_value, f"({' | '.join(texts)})", self.padding)
+        value = rules.text_before(self.after_value, unquoted_rule(tool, key), self.padding)
         return f"{value} {rules.fixed(self.after_argument)}"
-
-
-def _text_rule(schema: Schema) -> str:
-    """The texts that a value without quotes may be."""
-    values = [schema["const"]] if "const" in schema else [None] if schema.get("type") == "null" else schema.get("enum")
-    if isinstance(values, list) and values:
-        return " | ".join(quoted(_unquoted(value)) for value in values)
-    shortest, longest = (size if type(size := schema.get(word)) is int else "" for word in ("minLength", "maxLength"))
-    rule = f"/(?s:.{{{shortest or 0},{longest}}})/"
-    if isinstance(pattern := schema.get("pattern"), str):
-        inner = re.sub(r"\\.|[/\n]", lambda found: {"/": r"\/", "\n": r"\n"}.get(found[0], found[0]), pattern)
-        before, after = "" if inner.startswith("^") else ANY_TEXT, "" if inner.endswith("$") else ANY_TEXT
-        rule += f" & ({before} /(?:{inner.removeprefix('^').removesuffix('$')})/ {after})"
-    return f"({rule})"
-
-
-def _unquoted(value: Any) -> str:
-    return value if isinstance(value, str) else json_text(value)
 
 
 def _typed(text: str, types: set[str]) -> Any:

@@ -55,9 +55,9 @@ def literal_value(text: str) -> Any:
     """JSON, or a Python literal that JSON can hold."""
     try:
         return json_value(json_text(json_value(text)))
-    except MalformedError:
+    except (MalformedError, RecursionError):
         if len(text) > _MOST_PYTHON_CHARS:
-            raise
+            raise MalformedError from None
     try:
         return json_value(json_text(ast.literal_eval(_JsonWords().visit(ast.parse(text.strip(), mode="eval")))))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
