@@ -13,7 +13,7 @@ from loadstone.engine.defaults import model_defaults
 from loadstone.engine.inspection import open_and_audit
 from loadstone.engine.loading import needs_of
 from loadstone.engine.settings import EngineSettings
-from loadstone.errors import DeadEndError
+from loadstone.errors import DeadEndError, SettingsError
 from loadstone.progress import no_progress
 from loadstone.sampling.order import DEFAULT_ORDER
 from loadstone.sampling.sample import answer
@@ -149,3 +149,5 @@ def test_a_ggufs_sequence_orders_samplers_and_switches_the_others_off(caplog):
         "temperature",
     )
     assert "mirostat is not applied" in caplog.text
+    with pytest.raises(SettingsError, match="Mirostat 2"):
+        model_defaults({}, EngineSettings(model="m", override_generation_config={"mirostat": 1}))

@@ -1,7 +1,7 @@
 """The model's own sampling defaults and end tokens."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ def model_defaults(generation: Mapping[str, Any], settings: EngineSettings) -> M
         if own.get(name) not in (None, off):
             logger.warning("The model's default for %s is not applied, as that is not implemented.", name)
 
-    sampling = _sampling(overrides, _sampling(own, {}))
+    sampling = _sampling(overrides, _sampling(own, {}, _warn_of), _refuse)
     do_sample = overrides.get("do_sample", None if "temperature" in overrides else own.get("do_sample"))
     if do_sample is False:
         sampling["temperature"] = 0.0
@@ -82,11 +82,22 @@ def model_defaults(generation: Mapping[str, Any], settings: EngineSettings) -> M
     return ModelDefaults(sampling, frozenset(end_ids), problems)
 
 
-def _sampling(config: Mapping[str, Any], beneath: Mapping[str, Any]) -> dict[str, Any]:
+def _sampling(
+    config: Mapping[str, Any], beneath: Mapping[str, Any], faulty: Callable[[str, str], None]
+) -> dict[str, Any]:
     sampling = {**beneath} | {_NAMES[name]: config[name] for name in _NAMES if config.get(name) is not None}
     for name, theirs in _LLAMA_CPP.items():
         try:
             sampling = llama_cpp.translated({theirs: config.get(name)}, sampling)
-        except RequestError as error:  # Such as Mirostat 1, which is no reason to refuse the model.
-            logger.warning("The default for %s is not applied: %s", name, printable(str(error), 300))
+        except RequestError as error:
+            faulty(name, printable(str(error), 300))
     return sampling
+
+
+def _warn_of(name: str, fault: str) -> None:
+    """A default such as Mirostat 1 is no reason to refuse the model."""
+    logger.warning("The model's default for %s is not applied: %s", name, fault)
+
+
+def _refuse(name: str, fault: str) -> None:
+    raise SettingsError(f"override_generation_config cannot set that {name}: {fault}")

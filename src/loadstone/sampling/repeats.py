@@ -20,14 +20,14 @@ def penalties(pool: Pool, draw: Draw) -> None:
 
 def no_repeat_ngram(pool: Pool, draw: Draw) -> None:
     history, lead = draw.history, draw.sampler.params.no_repeat_ngram_size - 1
-    followers = np.arange(lead, len(history))
+    repeats = np.ones(len(history[lead:]), np.bool_)
     for back in range(1, lead + 1):
-        if not len(followers):
-            break
-        followers = followers[history[followers - back] == history[-back]]
-    if len(followers):
+        if not repeats.any():
+            return
+        repeats &= history[lead - back : -back] == history[-back]
+    if repeats.any():
         before = pool.heated().copy()
-        pool.change(history[followers], lambda seen: np.full_like(seen, -np.inf))
+        pool.change(history[lead:][repeats], lambda seen: np.full_like(seen, -np.inf))
         if pool.logits.max() == -np.inf:  # A grammar may leave no choice but to repeat.
             pool.replace(before)
 
