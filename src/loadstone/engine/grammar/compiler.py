@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from loadstone.engine.grammar.faults import require_small
+from loadstone.engine.grammar.faults import require_few_optionals, require_small
 from loadstone.engine.grammar.lark import grammar_of
 from loadstone.sampling.params import SamplingParams
 from loadstone.text import Reasoning, Tokenizer
@@ -36,6 +36,8 @@ class Compiler:
         assert params.structured_outputs is not None
         grammar = grammar_of(replace(params.structured_outputs), self._tokenizer)  # Checked again: it can be changed.
         require_small(grammar, "The constraint, written as a grammar,")
+        if params.structured_outputs.choice is None:
+            require_few_optionals(grammar)
         with self._lock:
             lexicon = self._lexicon = self._lexicon or Lexicon(self._tokenizer, self._vocab_size)
         matcher = Matcher.compiled(lexicon, grammar, drops_space)

@@ -32,13 +32,16 @@ class Lexicon:
         self.control = frozenset(token_id for token_id in control_tokens(tokenizer) if token_id < vocab_size)
         self.nothing = self.mask(())
         self.spaced = self.where(lambda data: data.startswith(b" "))
+        self.lone_space = self.where(lambda data: data == b" ")
         self.not_control = ~self.mask(self.control)
         self.spelling_on = cache(self._spelling_on)
         self.overshooting = cache(self._overshooting)
         self.newlines = cache(self._newlines)
 
         self.end = 32 * self.words + 255
-        self.for_matchers = LLTokenizer(TokenizerWrapper(_Listing(self)))
+        # Both calls hold the GIL, so other threads get a turn between them.
+        unsliced = LLTokenizer(TokenizerWrapper(_Listing(self)), slices=[])
+        self.for_matchers = unsliced.with_slices(LLTokenizer.general_slices())
 
     def by_bytes(self, data: bytes) -> list[int]:
         return [32 * self.words + byte for byte in data]

@@ -1,6 +1,7 @@
 """One text's place in a grammar."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,6 +30,7 @@ class Matcher:
     _state: LLMatcher
     _before_space: LLMatcher | None
     """Set until the first token, if a space at its start will be dropped from the text."""
+    _reachable: Mask
 
     @classmethod
     def compiled(cls, lexicon: Lexicon, grammar: str, drops_space: bool) -> "Matcher":
@@ -45,7 +47,7 @@ class Matcher:
                 else "Correct or simplify it"
             )
             raise faults.refusal(f"The constraint cannot be compiled: {cause}. {fix}.")
-        return cls(lexicon, state, fresh if drops_space else None)
+        return cls(lexicon, state, fresh if drops_space else None, ~lexicon.mask(_unnamed(lexicon, grammar)))
 
     def copy(self, at_text_start: bool = True) -> "Matcher":
         before = self._before_space.deep_copy() if self._before_space and at_text_start else None
@@ -53,7 +55,10 @@ class Matcher:
 
     def permitted(self) -> Mask:
         mask = self._mask_of(self._state)
-        return mask & ~self._lexicon.spaced | self._mask_of(self._before_space) if self._before_space else mask
+        if self._before_space is None:
+            return mask
+        spaced = self._mask_of(self._before_space)
+        return mask & ~self._lexicon.spaced | (spaced if mask.any() else spaced & ~self._lexicon.lone_space)
 
     def accepts(self, more: bytes = b"") -> bool:
         """Whether the text would satisfy the grammar if it ended after `more`."""
@@ -73,13 +78,27 @@ class Matcher:
     def _mask_of(self, state: LLMatcher) -> Mask:
         mask = np.frombuffer(state.compute_bitmask(), np.uint32, self._lexicon.words)
         _require_alive(state)
-        return mask
+        return mask & self._reachable
+
+
+def _unnamed(lexicon: Lexicon, grammar: str) -> set[int]:
+    """The control tokens that a grammar does not ask for. A negated terminal would match them all."""
+    listed = {each.strip() for ids in re.findall(r"<\[([0-9,\s*^-]+)\]>", grammar) for each in ids.split(",")}
+    if not all(each.isdecimal() for each in listed):
+        return set()
+    names = {name.encode() for name in re.findall(r"<[^<>\s]+>", grammar)}
+    return {each for each in lexicon.control if str(each) not in listed and lexicon.spellings[each] not in names}
 
 
 def _require_alive(state: LLMatcher) -> None:
-    if state.is_error():
-        raise DeadEndError(
-            f"The constraint cannot be followed any further: {faults.gist(state.get_error())}. Simplify it: in a "
-            "grammar, match runs of characters with terminals, and repeat with * or + and not by recursion.",
-            "structured_outputs",
+    if not state.is_error():
+        return
+    cause = faults.gist(state.get_error())
+    if cause == "NoExtensionBias":
+        message = "No text can satisfy the constraint from here. Look for a rule or a $ref that can never end."
+    else:
+        message = (
+            f"The constraint needs more work for one token than is allowed ({cause}). Simplify it: match runs of "
+            "characters with terminals, and repeat with * or + and not by recursion."
         )
+    raise DeadEndError(message, "structured_outputs")

@@ -15,6 +15,7 @@ WHITESPACE = r" |\n[ \t]{0,40}"
 
 _HOLD_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_REWRITTEN = tuple(f"#/{keyword}" for keyword in (*_HOLD_MAPS, *_HOLD_SCHEMAS))
 _OF_OBJECTS = frozenset({"properties", "patternProperties", "additionalProperties", "required", "minProperties"})
 
 
@@ -39,9 +40,7 @@ def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, clo
         raise refusal("The JSON schema's x-guidance must be an object. Leave it out.")
     spacing = {"whitespace_pattern": whitespace} if whitespace else {"whitespace_flexible": False}
     sets_spacing = any(name.startswith("whitespace") for name in own)
-    # Without these escapes, a model that begins "\u00e9" is forced into a control character.
-    options = {"lenient": rewriter.lenient, "json_allow_general_unicode_escapes": True}
-    schema["x-guidance"] = {**options, **({} if sets_spacing else spacing), **own}
+    options = schema["x-guidance"] = {"lenient": rewriter.lenient, **({} if sets_spacing else spacing), **own}
     # Checked while still open: closing could set apart the branches of a oneOf that really overlap.
     grammar = f"start: {_rule(schema)}"
     if report := on_deep_stack(lambda: LLMatcher.validate_grammar(grammar), len(grammar)):
@@ -50,6 +49,12 @@ def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, clo
     for each in rewriter.objects:
         if closed or not (rewriter.merges or _needs_unlisted(each)):
             each.setdefault("additionalProperties", False)
+    # Without these escapes, a model that begins "\u00e9" is forced into a control character. With them, it could spell
+    # a listed key so that it passes for an unlisted one.
+    if not rewriter.refers_elsewhere and all(each.get("additionalProperties") is False for each in rewriter.objects):
+        options.setdefault("json_allow_general_unicode_escapes", True)
+    else:
+        options.setdefault("json_allowed_escapes", 'nrbtf\\"')
     return _rule(schema)
 
 
@@ -86,6 +91,8 @@ class _Rewriter:
     """The parts of the result that list properties."""
     merges: bool = False
     """Whether several schemas may describe one object, so that none of them has all its properties."""
+    refers_elsewhere: bool = False
+    """Whether a $ref leads to a part that is not rewritten, such as OpenAPI's components."""
 
     def rewritten(self, node: Any, path: tuple[str | int, ...] = ()) -> Any:
         if len(path) > MAX_DEPTH:
@@ -96,6 +103,7 @@ class _Rewriter:
             return node
         parts = len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
         self.merges |= parts + len(node.keys() & {"$ref", "anyOf", "oneOf"}) + bool(node.keys() & _OF_OBJECTS) > 1
+        self.refers_elsewhere |= not str(node.get("$ref", "#")).startswith(_REWRITTEN) and node.get("$ref", "#") != "#"
         for keyword, value in node.items():
             if keyword in _HOLD_MAPS and isinstance(value, dict):
                 node[keyword] = {name: self.rewritten(each, (*path, keyword, name)) for name, each in value.items()}

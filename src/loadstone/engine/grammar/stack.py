@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from loadstone.engine.grammar.faults import gist, refusal
+from loadstone.errors import RequestError
 from loadstone.text.faults import reported_as
 
 T = TypeVar("T")
@@ -16,12 +17,15 @@ _setting_size = threading.Lock()
 
 def on_deep_stack(compile_it: Callable[[], T], chars: int) -> T:
     """The compiler recurses along every reference, and a chain of a thousand overflows an ordinary thread's stack."""
-    with ThreadPoolExecutor(1, "loadstone-grammar") as thread:
+    with reported_as(_failure), ThreadPoolExecutor(1, "loadstone-grammar") as thread:
         with _setting_size:
             usual = threading.stack_size((16 + (chars * _BYTES_PER_CHAR >> 20)) << 20)
             try:
                 result = thread.submit(compile_it)
             finally:
                 threading.stack_size(usual)
-        with reported_as(lambda error: refusal(f"The constraint cannot be compiled: {gist(str(error))}. Correct it.")):
-            return result.result()
+        return result.result()
+
+
+def _failure(error: BaseException) -> RequestError:
+    return refusal(f"The constraint cannot be compiled: {gist(str(error))}. Correct or simplify it.")
