@@ -23,7 +23,8 @@ def unquoted_rule(tool: Tool, key: str) -> str:
     schema = tool.resolved(tool.properties[key])
     is_union = isinstance(schema.get("anyOf"), list) and schema["anyOf"] and schema.keys() <= {"anyOf", *_NOTES}
     branches = [tool.resolved(each) for each in schema["anyOf"]] if is_union else [schema]
-    return f"({' | '.join(_listed(each) or (_limited(tool, key, each) if tool.strict else ANY_TEXT) for each in branches)})"
+    texts = (_listed(each) or (_limited(tool, key, each) if tool.strict else ANY_TEXT) for each in branches)
+    return f"({' | '.join(texts)})"
 
 
 def _listed(schema: Schema) -> str:
