@@ -101,11 +101,13 @@ def test_the_launcher_downloads_though_its_home_cannot_be_written(ask, hub, llm,
 def test_the_models_of_a_read_only_cache_are_not_downloaded_again(tmp_path, monkeypatch):
     cached = tmp_path / "models--owner--name" / "refs"
     cached.mkdir(parents=True)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_XET_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "token"))
     settings = EngineSettings(model=REPO, download_dir=tmp_path)
     with with_writable_cache(settings) as same:
         assert same is settings
     monkeypatch.setattr("loadstone.cli.spare_cache._writable", lambda folder: False)
-    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path))
     with with_writable_cache(settings) as moved:
         assert moved.download_dir != tmp_path
         assert (moved.download_dir / "models--owner--name" / "refs").samefile(cached)

@@ -28,7 +28,7 @@ GB = 1 << 30
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
         ({"load_format": "dummy"}, "load_format"),
         ({"override_generation_config": {"do_sample": "no"}}, "do_sample"),
-        ({"override_generation_config": {"typical_p": 0.5}}, "typical_p"),
+        ({"override_generation_config": {"num_beams": 4}}, "num_beams"),
     ],
     ids=str,
 )

@@ -48,7 +48,8 @@ class _Reader(Line):
         self._repeated: dict[str, list[Any]] = {}
 
     def read_words(self, words: Sequence[str]) -> None:
-        rest, operands = deque(words), []
+        rest = deque(words)
+        operands: list[str] = []
         while rest:
             if (word := rest.popleft()) == "--":
                 operands += rest

@@ -23,21 +23,28 @@ def with_writable_cache(settings: EngineSettings) -> Iterator[EngineSettings]:
         return
     from huggingface_hub import constants  # Slow to import.
 
-    cache = Path(settings.download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
+    if not os.access(constants.HF_TOKEN_PATH, os.R_OK):  # In a home that is closed to us, looking for it would raise.
+        constants.HF_TOKEN_PATH = os.devnull
     with contextlib.ExitStack() as stack:
-        if not _writable(cache):
-            with contextlib.suppress(OSError):  # With no room anywhere, a cached model still loads.
-                spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loadstone-")))
+        with contextlib.suppress(OSError):  # With no room anywhere, a cached model still loads.
+            spare = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="loadstone-")))
+            if not _writable(Path(constants.HF_XET_CACHE)):
+                os.environ["HF_XET_CACHE"] = str(spare / "xet")
+            cache = Path(settings.download_dir or constants.HF_HUB_CACHE).expanduser().absolute()
+            if not _writable(cache):
                 settings = dataclasses.replace(settings, download_dir=spare)
-                os.environ.setdefault("HF_XET_CACHE", str(spare / "xet"))
-                logger.warning(
-                    "%s cannot be written, so a model that is not in it is downloaded to %s, and removed at exit. "
-                    "To keep it, point HF_HUB_CACHE at a writable folder.",
-                    *(printable(cache), spare),
-                )
-                for model in cache.glob("models--*"):
-                    (spare / model.name).symlink_to(model)
+                _stand_in(spare, cache)
         yield settings
+
+
+def _stand_in(spare: Path, cache: Path) -> None:
+    logger.warning(
+        "%s cannot be written, so a model that is not in it is downloaded to %s, and removed at exit. "
+        "To keep it, point HF_HUB_CACHE at a writable folder.",
+        *(printable(cache), spare),
+    )
+    for model in cache.glob("models--*"):
+        (spare / model.name).symlink_to(model)
 
 
 def _writable(folder: Path) -> bool:

@@ -124,7 +124,8 @@ def _adjust(line: Line) -> None:
     drop_if(line, max_model_len=[0], max_num_seqs=[-1], threads=[-1, 0], max_tokens=[-1, -2], request_seed=[-1])
     _name_the_model(line)
     _adjust_sampling(line)
-    if not given.pop("kv_unified", False) and "max_model_len" in given:
+    is_shared_out = not given.pop("kv_unified", False) and line.source("max_model_len") != "--max-model-len"
+    if is_shared_out and "max_model_len" in given:
         given["max_model_len"] //= max(given.get("max_num_seqs", 1), 1)
     if given.get("host", "").endswith(".sock"):
         given["uds"] = given.pop("host")
