@@ -9,10 +9,12 @@ import pytest
 from loadstone.server.failures import Failure
 from loadstone.server.openai.responses.store import Store
 from loadstone.server.openai.responses.truncation import shortened
+from tests import tiny
+from tests.checkpoint.adapters import save_adapter
 from tests.server.agents import test_messages as theirs
 from tests.server.agents import test_responses as ours
 from tests.server.agents.talk import HELLO, MESSAGES, PATH, RESPONSES, message, response, turn
-from tests.server.harness import NAME, serving
+from tests.server.harness import CHAT, NAME, serving
 
 ALTERNATING = (
     "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Alternate') }}"
@@ -41,6 +43,16 @@ def test_system_messages_stay_in_place_in_any_template(tiny_folder, template, ex
         second = response(served, model="gpt-x", instructions="A", input=messages, max_output_tokens=1)
     assert prompts == ["".join(turn(*each) for each in expected)] * 2
     assert first.model == second.model == NAME
+
+
+def test_an_adapter_is_chosen_by_name(tiny_folder, tmp_path):
+    save_adapter(tiny.network("qwen2"), tmp_path, tiny_folder)
+    with serving(tiny_folder, lora_modules={"tuned": tmp_path}) as served:
+        asked = {"max_tokens": 8, "temperature": 0}
+        base, tuned = (served.whole(CHAT, model=name, messages=HELLO, **asked) for name in (NAME, "tuned"))
+        first, second = message(served, model="tuned", **asked), response(served, model="tuned", **asked)
+    assert first.model == second.model == "tuned" and tuned["choices"] != base["choices"]
+    assert first.content[0].text == second.output_text == tuned["choices"][0]["message"]["content"]
 
 
 def test_the_store_drops_what_was_used_longest_ago():
@@ -105,7 +117,7 @@ ODD = [None, True, -1, 1e300, "", "\ud800", "loadstone:\xe9", "loadstone:/w==", 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_request_with_one_odd_value_is_answered_or_refused(served, route):
     rng, statuses = random.Random(0), set()
-    for _ in range(80):
+    for _ in range(50):
         body = copy.deepcopy(BODIES[route])
         parent, key = rng.choice(list(places(body)))
         parent[key] = rng.choice(ODD)

@@ -8,7 +8,6 @@ from fastapi import Request, Response
 from loadstone.engine.outputs import CompletionOutput, RequestOutput
 from loadstone.engine.requests import ContextOverflowError
 from loadstone.errors import RequestError
-from loadstone.server.agents.counting import WHOLE_PROMPT, prompt_length
 from loadstone.server.agents.objects import note
 from loadstone.server.anthropic.blocks import Blocks
 from loadstone.server.anthropic.chat import chat_of
@@ -44,17 +43,19 @@ def _count(service: Service, body: Json) -> Response:
     fields = checked(CountFields, body)
     service.require_model(fields.model)
     messages, options = chat_of(fields)
-    return json_response({"input_tokens": prompt_length(service, messages, **options)})
+    prompt = ChatTurn(service, messages, must_fit=False, **options).prompt
+    return json_response({"input_tokens": len(prompt.token_ids)})
 
 
 def _turn(service: Service, fields: MessageFields) -> ChatTurn:
     messages, options = chat_of(fields)
-    is_counted = len(str((messages, options))) <= _MAX_COUNTED_CHARS
     try:
-        return ChatTurn(service, messages, keep_last=WHOLE_PROMPT if is_counted else None, **options)
+        return ChatTurn(service, messages, **options)
     except ContextOverflowError as error:
-        # Agents match these words, and cut their history by the difference.
-        length = f"{'' if is_counted else 'at least '}{error.prompt_tokens}"
+        # Agents match these words and cut their history by the difference, so a lower bound is the last resort.
+        length = f"at least {error.prompt_tokens}"
+        if len(str((messages, options))) <= _MAX_COUNTED_CHARS:
+            length = str(len(ChatTurn(service, messages, must_fit=False, **options).prompt.token_ids))
         raise RequestError(f"prompt is too long: {length} tokens > {error.context - 1} maximum") from None
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from loadstone.engine.requests import ContextOverflowError
-from loadstone.server.agents.counting import prompt_length
 from loadstone.server.chatting import ChatTurn
 from loadstone.server.openai.responses.conversation import Conversation
 from loadstone.server.openai.responses.fields import ResponseFields
@@ -28,11 +27,8 @@ class Chat:
         messages = conversation.messages
         self._messages = shortened(messages, self._leaves_room) if fields.truncation == "auto" else messages
 
-    def turn(self) -> ChatTurn:
-        return ChatTurn(self._service, self._instructed(self._messages), **self._options)
-
-    def length(self) -> int:
-        return prompt_length(self._service, self._instructed(self._messages), **self._options)
+    def turn(self, must_fit: bool = True) -> ChatTurn:
+        return ChatTurn(self._service, self._instructed(self._messages), must_fit=must_fit, **self._options)
 
     def history(self) -> str:
         """What a later response inherits, which the instructions are not part of."""

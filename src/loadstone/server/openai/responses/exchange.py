@@ -25,7 +25,7 @@ def count(store: Store, service: Service, body: Json) -> Response:
     fields = response_fields(body)
     service.require_model(fields.model)
     with fields.naming_own_fields():
-        length = Chat(service, fields, store).length()
+        length = len(Chat(service, fields, store).turn(must_fit=False).prompt.token_ids)
     return json_response({"object": "response.input_tokens", "input_tokens": length})
 
 

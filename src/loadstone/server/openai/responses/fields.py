@@ -97,7 +97,8 @@ def response_fields(body: Json) -> ResponseFields:
         if body.get(name) not in (None, *off):
             raise RequestError(f"{name} is not supported. {why}", name)
     rest = {name: value for name, value in body.items() if name not in _REFUSED}
-    return checked(ResponseFields, {**without_unsupported(rest), "metadata": body.get("metadata")})
+    idle_in_chats = {name: body.get(name) for name in ("metadata", "store")}
+    return checked(ResponseFields, without_unsupported(rest) | idle_in_chats)
 
 
 def _constraint(wanted: Json) -> StructuredOutputsParams | None:
