@@ -70,7 +70,9 @@ def _faults(schema: Schema) -> Iterator[tuple[str, str]]:
         yield "minProperties", " above 1 and above the required properties, since a model can repeat a key"
     for keyword in ("const", "enum"):
         values = schema.get(keyword)
-        if any(is_whole(each) and abs(each) > 2**53 for each in (values if isinstance(values, list) else [values])):
+        if any(
+            isinstance(each, int) and abs(each) > 2**53 for each in (values if isinstance(values, list) else [values])
+        ):
             yield keyword, " with a number above 2**53"
 
 
