@@ -37,8 +37,8 @@ def letters(llm, **params):
 
 def test_the_public_names():
     assert sorted(loadstone.__all__) == [
-        *("CheckpointError", "CompletionOutput", "LLM", "LoadstoneError", "Logprob"),
-        *("RequestOutput", "SamplingParams", "load_tokenizer"),
+        *("CheckpointError", "CompletionOutput", "GuidedDecodingParams", "LLM", "LoRARequest", "LoadstoneError"),
+        *("Logprob", "RequestOutput", "SamplingParams", "StructuredOutputsParams", "load_tokenizer"),
     ]
 
 

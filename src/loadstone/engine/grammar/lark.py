@@ -54,7 +54,7 @@ def _regex(pattern: str) -> str:
     require_small(pattern, "regex")
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise refusal("regex ends in a lone backslash. Double it, or leave it out.")
-    return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
+    return f"/{regex_to_lark(pattern, 'dws')}/" if pattern else '""'
 
 
 def _grammar(text: str) -> str:
