@@ -79,15 +79,15 @@ def summarise(run: Run) -> Summary:
 
 
 def first_token_ms(records: Sequence[Record]) -> Times:
-    return 1000 * np.array([record.time_to_first_token for record in records])
+    return np.array([1000 * record.time_to_first_token for record in records])
 
 
 def per_token_ms(records: Sequence[Record]) -> Times:
-    return 1000 * np.array([record.time_per_token for record in records if record.time_per_token is not None])
+    return np.array([1000 * record.time_per_token for record in records if record.time_per_token is not None])
 
 
 def gaps_ms(records: Sequence[Record]) -> Times:
-    return 1000 * np.concatenate([np.empty(0), *(np.diff(record.events) for record in records)])
+    return np.concatenate([np.empty(0), *(1000 * np.diff(record.events) for record in records)])
 
 
 def _is_good(record: Record, settings: LoadSettings) -> bool:
