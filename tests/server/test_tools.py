@@ -131,6 +131,10 @@ def test_tool_choice_limits_the_calls(model):
         assert calls_of(reply.choices[0]) == [("rest", {})]
 
 
+def test_a_line_break_after_a_required_call_does_not_force_another(model):
+    assert calls_of(answer(model, f"{CALL}\n", tool_choice="required").choices[0]) == [("paint", RED)]
+
+
 def test_a_strict_tool_keeps_to_its_schema_when_the_model_chooses(model):
     tools = [function("paint", FEW, strict=True)]
     ((_, arguments),) = calls_of(

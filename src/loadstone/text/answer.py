@@ -21,7 +21,7 @@ class AnswerParser:
         self._reasoning, self._calling = reasoning, calling
         self._scanner, self._parts = Scanner(), list[Part]()
         self._thought, self._said = (_Prose(kind, tuple(hidden), self._emit) for kind in (Thought, Said))
-        self._calls = calling and CallReader(calling, self._scanner, self._emit_call)
+        self._calls = CallReader(calling, self._scanner, self._emit_call) if calling else None
         self._thought.holds_space, self._said.holds_space = True, calling is not None
         self._reading = self._read()
 

@@ -33,4 +33,6 @@ def _calls(rules: Rules, format: CallFormat, tools: Sequence[Tool], several: boo
     bodies = rules.add(" | ".join(format.body.rule(rules, tool) for tool in tools))
     call = rules.add(f"{bodies} {rules.fixed(format.close)}")
     more = f"({rules.fixed(format.between + format.open)} {call})*" if several else ""
-    return rules.add(f"{rules.fixed(opening)} {call} {more} {rules.fixed(format.end)}")
+    # A model that begins a line of text must be able to stop there, or it is driven into one call after another.
+    last = r"/\n{1,2}/?" if several and not format.end else rules.fixed(format.end)
+    return rules.add(f"{rules.fixed(opening)} {call} {more} {last}")

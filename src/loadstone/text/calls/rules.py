@@ -43,7 +43,10 @@ class Rules:
         return self.terminal(f"{free} {quoted(space + marker)}")
 
     def arguments(self, tool: Tool) -> str:
-        return self._json(tool, {**tool.parameters, "type": "object"})
+        # To JSON Schema an empty list of properties admits any, but it is how a function without arguments is written.
+        takes_none = tool.parameters.get("properties") == {} and not tool.parameters.get("required")
+        closed = {"additionalProperties": False} if takes_none else {}
+        return self._json(tool, {**closed, **tool.parameters, "type": "object"})
 
     def argument(self, tool: Tool, key: str) -> str:
         """One value by itself, which models write as JSON or as Python does."""
