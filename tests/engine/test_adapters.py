@@ -260,6 +260,11 @@ def test_an_adapter_is_found_beside_a_model_whose_tokenizer_is_not_used(
     assert "base's tokenizer" in caplog.text
 
 
+def test_a_loaded_models_report_keeps_the_warnings(tiny_folder, folders):
+    settings = EngineSettings(model=tiny_folder, threads=1, lora_modules=folders, max_loras=1)
+    assert any("max_loras has no effect" in note for note in load_and_report(settings, no_progress)[1].notes)
+
+
 def test_check_counts_adapters_as_loading_does(tiny_folder, folders, tmp_path):
     settings = EngineSettings(model=tiny_folder, threads=1, lora_modules={"whole": folders["whole"]})
     bare, report = (check(each, no_progress, deep=False) for each in (EngineSettings(model=tiny_folder), settings))

@@ -56,7 +56,7 @@ class Report:
 
 def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report:
     report, found = Report(str(settings.model)), Findings()
-    with _log_kept_in(report.notes):
+    with _log_kept_in(report.notes, logging.INFO), _logging_from(logging.INFO):
         settings.log_those_without_effect()
         with _faults_kept_in(report.problems):
             native.Machine(settings.threads)
@@ -76,7 +76,8 @@ def load_and_report(
     settings: EngineSettings, progress: Progress, found: Findings | None = None
 ) -> tuple[Engine, Report]:
     report, found = Report(str(settings.model)), found or Findings()
-    loaded = load(settings, progress, found)
+    with _log_kept_in(report.notes, logging.WARNING):
+        loaded = load(settings, progress, found)
     _add_findings(report, found)
     report.context = loaded.engine.max_model_len
     report.memory = _memory(loaded.plan.needs, report.context, loaded.plan.available)
@@ -151,17 +152,25 @@ def _faults_kept_in(problems: list[Problem]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _log_kept_in(notes: list[str]) -> Iterator[None]:
+def _log_kept_in(notes: list[str], level: int) -> Iterator[None]:
     class Keeper(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             notes.append(printable(record.getMessage(), 2000))
 
-    logger, keeper = logging.getLogger("loadstone"), Keeper()
-    level = logger.level
+    logger, keeper = logging.getLogger("loadstone"), Keeper(level)
     logger.addHandler(keeper)
-    logger.setLevel(logging.INFO)
     try:
         yield
     finally:
         logger.removeHandler(keeper)
-        logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _logging_from(level: int) -> Iterator[None]:
+    logger = logging.getLogger("loadstone")
+    before = logger.level
+    logger.setLevel(level)
+    try:
+        yield
+    finally:
+        logger.setLevel(before)
