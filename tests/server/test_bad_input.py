@@ -28,6 +28,13 @@ EITHER_ROUTE = [
     {"n": 10**6},
     {"stop": [1]},
     {"stop_token_ids": [300]},
+    {"stop_token_ids": [3] * 1025},
+    {"max_tokens": -3},
+    {"banned_phrases": [1]},
+    {"adaptive_target": 0},
+    {"enable_deepconf": True},
+    {"thinking_budget_tokens": 100},
+    {"n_probs": 2},
     {"logit_bias": {"word": 1}},
     {"logit_bias": {"300": 1}},
     {"truncate_prompt_tokens": 0},
@@ -116,6 +123,11 @@ def test_a_huge_reply_of_prompt_scores_is_refused(served, monkeypatch):
     assert served.whole(COMPLETIONS, **body, prompt_logprobs=2)
     for scores in ({"prompt_logprobs": 3}, {"echo": True, "logprobs": 3}):
         assert "32 log-probabilities" in refusal(served.post(COMPLETIONS, **body, **scores))
+
+
+def test_long_lists_for_many_prompts_are_refused(served):
+    reply = served.post(COMPLETIONS, prompt=["a"] * 250, bad_words=["x" * 1000] * 10, custom_token_bans=[3] * 7000)
+    assert "4,250,000 entries" in refusal(reply)
 
 
 def test_large_bodies_are_tokenised_one_at_a_time(served, monkeypatch):

@@ -1,7 +1,6 @@
 """Changes to logits that come before every sampler, whatever their order: bans and biases."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -29,7 +28,8 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
         out[np.unpackbits(draw.permitted.view(np.uint8), count=len(out), bitorder="little") == 0] = -np.inf
     if sampler.banned_ids is not None:
         out[sampler.banned_ids] = -np.inf
-    out[list(_completing_a_ban(draw))] = -np.inf
+    if sampler.banned_sequences:
+        out[_completing_a_ban(draw)] = -np.inf
     if too_early:
         out[sampler.stop_ids] = -np.inf
     if sampler.bias:
@@ -41,8 +41,6 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
     return out
 
 
-def _completing_a_ban(draw: Draw) -> Iterator[int]:
-    made = draw.history[draw.prompt_length :]
-    for *lead, last in draw.sampler.banned_sequences:
-        if not lead or made[-len(lead) :].tolist() == lead:
-            yield last
+def _completing_a_ban(draw: Draw) -> list[int]:
+    made = draw.history[draw.prompt_length :].astype(np.int64, copy=False).tobytes()
+    return [last for lead, last in draw.sampler.banned_sequences if made.endswith(lead)]

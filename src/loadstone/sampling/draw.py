@@ -22,7 +22,8 @@ class Sampler:
     """Held back until `min_tokens` have been made."""
     allowed_ids: TokenIds | None = None
     bias: tuple[TokenIds, NDArray[np.float32]] | None = None
-    banned_sequences: tuple[tuple[int, ...], ...] = ()
+    banned_sequences: tuple[tuple[bytes, int], ...] = ()
+    """Each one's last token, after the others as the bytes of TokenIds, which compare fast however long they are."""
     banned_ids: TokenIds | None = None
     end_ids: tuple[int, ...] = ()
     dry_breakers: frozenset[int] = frozenset()

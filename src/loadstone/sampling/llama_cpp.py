@@ -7,6 +7,7 @@ from loadstone.checks import Rule, is_number, number, whole
 from loadstone.errors import RequestError
 from loadstone.sampling.order import DEFAULT_ORDER
 from loadstone.sampling.params import RULES
+from loadstone.sampling.reshape import GREEDY_BELOW
 
 _RENAMED = {"repeat_penalty": "repetition_penalty", "tfs_z": "tfs", "mirostat": "mirostat_mode"}
 _MIROSTAT = {"mirostat_tau": 5.0, "mirostat_eta": 0.1}
@@ -60,6 +61,13 @@ _RULES = {theirs: RULES[ours] for theirs, ours in _RENAMED.items()} | {
 NAMES = tuple(_RULES)
 
 
+def _dynamic(middle: Any, spread: float) -> dict[str, float]:
+    if not (spread and is_number(middle) and middle >= 0):
+        return {"dynatemp_min": 0, "dynatemp_max": 0}
+    bounds = {"dynatemp_min": max(middle - spread, 0), "dynatemp_max": middle + spread}
+    return bounds | {"temperature": max(middle, GREEDY_BELOW)}  # Even round 0, it varies.
+
+
 def translated(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, which are arguments for SamplingParams, with those of `NAMES` in `given` laid over them."""
     theirs = {name: given[name] for name in NAMES if given.get(name) is not None}
@@ -75,8 +83,8 @@ def translated(given: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[st
     if "repeat_last_n" in theirs and "repetition_penalty_range" not in given:
         window = theirs["repeat_last_n"]
         ours |= {"repetition_penalty_range": max(window, 0)} if window else {"repetition_penalty": 1}
-    if (spread := theirs.get("dynatemp_range")) and is_number(middle := ours.get("temperature", 1)) and middle >= 0:
-        ours |= {"temperature": 1, "dynatemp_min": max(middle - spread, 0), "dynatemp_max": middle + spread}
+    if "dynatemp_range" in theirs and not (given.get("dynatemp_min") or given.get("dynatemp_max")):
+        ours |= _dynamic(ours.get("temperature", 1), theirs["dynatemp_range"])
     if "samplers" in theirs and not given.get("sampler_priority"):
         listed = _sampler_names(theirs["samplers"])
         for name in _OFF.keys() - set(listed):

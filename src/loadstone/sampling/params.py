@@ -15,6 +15,7 @@ MAX_CHOICES = 128
 MAX_STRINGS = 256
 MAX_STRING_CHARS = 1024
 MAX_TOKEN_LIST = 1 << 19
+MAX_STOP_TOKENS = 1024
 MAX_NGRAM = 256
 
 
@@ -158,7 +159,7 @@ RULES = {
     "max_tokens": whole(1).or_none(),
     "min_tokens": whole(0),
     "stop": _PHRASES,
-    "stop_token_ids": _TOKENS,
+    "stop_token_ids": list_of("token ids", is_whole, MAX_STOP_TOKENS).or_none(),
     "ignore_eos": FLAG,
     "logprobs": whole(-1).or_none(),
     "prompt_logprobs": whole(-1).or_none(),

@@ -57,11 +57,12 @@ def _breakers(params: SamplingParams, tokenizer: Tokenizer, vocab_size: int) -> 
     return frozenset(lasts + known_tokens(token_ids or (), vocab_size, "dry_sequence_breaker_ids"))
 
 
-def _spellings(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> tuple[tuple[int, ...], ...]:
+def _spellings(words: Sequence[str], tokenizer: Tokenizer, vocab_size: int) -> tuple[tuple[bytes, int], ...]:
     """Each word's tokens at the start of a text, and after a space."""
     texts = (lead + (word.lstrip() or word) for word in words for lead in ("", " "))
     encoded = (_encoded(text, tokenizer, "bad_words") for text in texts)
-    return tuple({tuple(known_tokens(token_ids, vocab_size, "bad_words")) for token_ids in encoded if token_ids})
+    known = (known_tokens(token_ids, vocab_size, "bad_words") for token_ids in encoded if token_ids)
+    return tuple({(np.array(lead, np.int64).tobytes(), last) for *lead, last in known})
 
 
 def _encoded(text: str, tokenizer: Tokenizer, name: str) -> list[int]:

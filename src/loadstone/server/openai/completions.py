@@ -25,6 +25,7 @@ from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
 _DEFAULT_MAX_TOKENS = 16
+_MOST_LISTED = 4_000_000
 
 router = Routes("OpenAI", error_body)
 
@@ -55,13 +56,13 @@ class CompletionExchange(Exchange):
         with fields.naming_own_fields():
             params = _params(service, fields)
             kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
-            prompts = [_prompt(engine, fields, given, kept) for given in _prompts(fields)]
+            prompts = [_prompt(engine, fields, given, kept) for given in _prompts(fields, params)]
             self.requests = [fields.request(engine, prompt, params, adapter) for prompt in prompts]
         self.stream = fields.stream
         require_few_scores(engine, prompts, params)
         self._envelope = Envelope("cmpl", "text_completion", adapter or service.model_name, fields)
         self._fields, self._tokenizer, self._as_ids = fields, engine.tokenizer, fields.tokens_as_ids(service)
-        self._first_index = {request.id: number * fields.n for number, request in enumerate(self.requests)}
+        self._first_index = {request.id: number * params.n for number, request in enumerate(self.requests)}
         self._offsets: dict[int, int] = {}
         """For each choice that has begun, the length of the tokens in its log-probabilities so far."""
 
@@ -112,9 +113,7 @@ class CompletionExchange(Exchange):
 
 
 def _params(service: Service, fields: CompletionFields) -> SamplingParams:
-    default = (
-        None if fields.n_predict == -1 else service.settings.request_defaults.get("max_tokens", _DEFAULT_MAX_TOKENS)
-    )
+    default = service.settings.request_defaults.get("max_tokens", None if fields.is_unlimited else _DEFAULT_MAX_TOKENS)
     max_tokens = default if fields.token_limit is None else fields.token_limit
     if fields.only_echoes:
         max_tokens = 1  # The engine always makes a token. It is dropped from the reply.
@@ -135,14 +134,27 @@ def _prompt(engine: Engine, fields: CompletionFields, given: Any, kept: int | No
     return engine.requests.token_prompt(given, keep_last=kept)
 
 
-def _prompts(fields: CompletionFields) -> list[Any]:
+def _listed(params: SamplingParams) -> int:
+    """How many token ids and characters must be worked through for each prompt."""
+    tokens = (params.allowed_token_ids, params.custom_token_bans, params.logit_bias, params.dry_sequence_breaker_ids)
+    texts = (*(params.bad_words or ()), *(params.dry_sequence_breakers or ()))
+    return sum(len(each) for each in (*tokens, *texts) if each)
+
+
+def _prompts(fields: CompletionFields, params: SamplingParams) -> list[Any]:
     given = fields.prompt
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts: list[Any] = given if several else [given]
-    if len(prompts) * fields.n > MAX_SEQUENCES_PER_REQUEST:
+    if len(prompts) * params.n > MAX_SEQUENCES_PER_REQUEST:
         raise RequestError(
-            f"{len(prompts)} prompts with n={fields.n} ask for {len(prompts) * fields.n} answers, but one request "
+            f"{len(prompts)} prompts with n={params.n} ask for {len(prompts) * params.n} answers, but one request "
             f"may ask for at most {MAX_SEQUENCES_PER_REQUEST}. Split it into several.",
+            "prompt",
+        )
+    if (listed := len(prompts) * _listed(params)) > _MOST_LISTED:
+        raise RequestError(
+            f"Every prompt gets its own copy of the lists of tokens and words, which makes {listed:,} entries, but "
+            f"the limit is {_MOST_LISTED:,}. Send fewer prompts at once, or shorten the lists.",
             "prompt",
         )
     for prompt in prompts:

@@ -43,7 +43,12 @@ class GenerationFields(SpeltFields, ConstraintFields):
     @property
     def token_limit(self) -> int | None:
         limit: int | None = getattr(self, self._limit_field())
-        return limit
+        return None if self.is_unlimited else limit
+
+    @property
+    def is_unlimited(self) -> bool:
+        """llama.cpp's way to leave the length to the server."""
+        return bool(getattr(self, self._limit_field()) == -1)
 
     def tokens_as_ids(self, service: Service) -> bool:
         asked = self.return_tokens_as_token_ids
@@ -104,7 +109,7 @@ class GenerationFields(SpeltFields, ConstraintFields):
     def _limit_field(self) -> str:
         if self.max_completion_tokens is not None:
             return "max_completion_tokens"
-        return "n_predict" if self.max_tokens is None and self.n_predict not in (None, -1) else "max_tokens"
+        return "n_predict" if self.max_tokens is None and self.n_predict is not None else "max_tokens"
 
     def _require_coherent(self) -> None:
         if self.stream and self.prompt_logprobs is not None:
