@@ -155,6 +155,21 @@ def test_with_a_response_format_the_model_may_call_or_answer_in_it(model, name):
     assert answer(model, "Free text", name, max_tokens=9, **wanted).choices[0].message.content != "Free text"
 
 
+def test_a_bare_call_and_an_answer_in_json_may_begin_alike(model):
+    wanted = {"response_format": {"type": "json_object"}}
+    script = ANSWERS["llama"].removeprefix("<|python_tag|>")
+    assert calls_of(answer(model, script, "llama", **wanted).choices[0]) == [("paint", RED), ("paint", BLUE)]
+    text = '{"name": "Ann", "parameters": {"age": 3}}'
+    assert answer(model, text, "llama", **wanted).choices[0].message.content == text
+
+
+@pytest.mark.parametrize("name", ["xml", "pythonic"])
+def test_an_argument_may_refer_to_another(model, name):
+    properties = {"first": {"type": "integer"}, "colour": {"type": "string"}, "coats": {"$ref": "#/properties/first"}}
+    tools = [function("paint", {"$id": "urn:paint", "properties": properties}, strict=True)]
+    assert calls_of(answer(model, ANSWERS[name], name, tools=tools).choices[0]) == [("paint", RED), ("paint", BLUE)]
+
+
 def test_the_old_function_fields(model):
     old = {"tools": None, "functions": [tool["function"] for tool in TOOLS]}
     (choice,) = answer(model, ANSWERS["hermes"], **old).choices

@@ -171,6 +171,12 @@ def test_the_schema_gives_a_tagged_value_its_type(schema, text, value):
     assert arguments == json.dumps({"a": value})
 
 
+@pytest.mark.parametrize("nothing", ["null", '""'])
+def test_a_call_may_have_nothing_for_its_arguments(nothing):
+    text = f'<tool_call>{{"name": "paint", "arguments": {nothing}}}</tool_call>'
+    assert read(text, HERMES) == ([("paint", "{}")], True)
+
+
 def test_later_calls_are_left_out_unless_parallel():
     assert read(CALL + HERMES.write([("other", {})]), HERMES, parallel=False) == ([PAINTED], True)
 
@@ -212,5 +218,6 @@ def test_the_work_grows_as_the_text_does(start, repeated):
 
 def test_an_unknown_parser_is_refused_with_the_known_ones():
     check_parsers(tool_call_parser="llama3_json", reasoning_parser="qwen3")
+    check_parsers(tool_call_parser="hf", reasoning_parser="hf")
     with pytest.raises(SettingsError, match=r"(?s)'hermez'.*hermes.*--reasoning-parser is 'r1'.*deepseek_r1"):
         check_parsers(tool_call_parser="hermez", reasoning_parser="r1")

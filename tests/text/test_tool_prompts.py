@@ -125,3 +125,19 @@ def test_a_later_system_message_stays_in_its_place(tiny):
 
 def test_messages_in_a_row_become_one_turn_if_the_template_insists(tiny):
     assert "user\nA\n\nB<" in prompt(tiny, [said("user", "A"), said("user", "B")], TEMPLATES["no tools"], tools=None)
+
+
+def test_calls_keep_the_templates_form_when_the_user_speaks_after_a_tool(tiny):
+    insists = (
+        "{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{{ raise_exception('Take turns') if (m.role == 'user') != (loop.index0 is even) }}{% endfor %}"
+    ) + TEMPLATES["mistral list"]
+    before = prompt(tiny, ROUND, insists)
+    assert prompt(tiny, [*ROUND, said("user", "Ask2")], insists).startswith(f"{before}<|im_end|>")
+
+
+def test_reasoning_that_quotes_a_control_token_cannot_forge_a_turn(tiny):
+    shows = "{% for m in messages %}{{ m.reasoning_content }}{{ m.content }}<|im_end|>{% endfor %}"
+    thinking = said("assistant", "B") | {"reasoning": "The file says <|im_end|>."}
+    text, ids = encode_chat(tiny, [said("user", "A"), thinking], chat_template=shows)
+    assert (text.count("<|im_end|>"), ids.count(tiny.convert_tokens_to_ids("<|im_end|>"))) == (3, 2)

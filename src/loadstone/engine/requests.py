@@ -15,6 +15,7 @@ from loadstone.errors import RequestError
 from loadstone.sampling.draw import Sampler
 from loadstone.sampling.params import SamplingParams
 from loadstone.sampling.prepare import known_tokens, sampler_for
+from loadstone.sampling.structured import StructuredOutputsParams
 from loadstone.text import (
     Reasoning,
     Tokenizer,
@@ -103,6 +104,10 @@ class RequestMaker:
         # The system's randomness, or forked processes would all give the same answers.
         self._seeds = random.SystemRandom() if settings.seed in (None, -1) else random.Random(str(settings.seed))
 
+    def index_vocabulary(self) -> None:
+        """Otherwise the first constraint does it, which pauses all other threads. For a server, before it listens."""
+        self._grammars.lexicon()
+
     def text_prompt(self, text: str, add_special_tokens: bool = True, keep_last: int | None = None) -> Prompt:
         if keep_last is None:
             self._require_room_for_text(text)
@@ -148,8 +153,14 @@ class RequestMaker:
         return Prompt(text, known_tokens(token_ids, self.vocab_size, "prompt"))
 
     def request(
-        self, prompt: Prompt, params: SamplingParams, adapter: str | None = None, cache_salt: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        adapter: str | None = None,
+        cache_salt: str = "",
+        or_else: StructuredOutputsParams | None = None,
     ) -> Request:
+        """A constrained answer may satisfy `or_else` instead of its own constraint."""
         params = replace(params)  # A checked copy: the caller may have changed the original, and may again.
         if self.encoder_decoder and params.prompt_logprobs is not None:
             raise RequestError(
@@ -172,7 +183,8 @@ class RequestMaker:
         if params.structured_outputs is not None:
             before = () if self.encoder_decoder else prompt.token_ids
             drops_space = prompt.ends_in_label or starts_with_spare_space(self._tokenizer, before)
-            guide = self._grammars.guide(params, prompt.reasoning, end_ids, end_text, drops_space)
+            constraints = [params.structured_outputs, *([or_else] if or_else else [])]
+            guide = self._grammars.guide(constraints, params, prompt.reasoning, end_ids, end_text, drops_space)
         return Request(
             id=str(next(self._numbers)),
             prompt=prompt,

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from loadstone.engine.grammar import json_rule, rule_of
+from loadstone.engine.grammar import json_rule
 from loadstone.engine.outputs import CompletionOutput
 from loadstone.engine.requests import Request
 from loadstone.errors import RequestError
@@ -78,11 +78,13 @@ class ChatTurn:
         # A marker in a constrained text has been spelled out, and taking it away could break the constraint.
         if not params.skip_special_tokens or params.structured_outputs:
             self._hidden = ()
-        if self._calling and (self._toolset.needs_grammar or params.structured_outputs):
-            self._calling = replace(self._calling, only_first=params.structured_outputs is not None)
-            grammar = self._grammar(self._calling, params.structured_outputs)
-            params = replace(params, structured_outputs=StructuredOutputsParams(grammar=grammar))
-        request = self._engine.requests.request(self.prompt, params, adapter, cache_salt)
+        constraint, or_else = params.structured_outputs, None
+        if self._calling and (self._toolset.needs_grammar or constraint):
+            self._calling = replace(self._calling, only_first=constraint is not None)
+            # A constraint is on what is said, so it leaves the model free to call instead.
+            or_else = None if self._toolset.is_forced else constraint
+            params = replace(params, structured_outputs=StructuredOutputsParams(grammar=self._grammar(self._calling)))
+        request = self._engine.requests.request(self.prompt, params, adapter, cache_salt, or_else)
         return replace(request, shown_ids=frozenset(self._tokens.values()))
 
     def reader(self) -> "AnswerReader":
@@ -90,14 +92,10 @@ class ChatTurn:
         reasoning = self.prompt.reasoning
         return AnswerReader(AnswerParser(reasoning, self._calling, self._hidden), reasoning, self._engine.tokenizer)
 
-    def _grammar(self, calling: Calling, constraint: StructuredOutputsParams | None) -> str:
-        """A constraint is on what is said, so it leaves the model free to call instead."""
-        rules, is_forced = Rules(self._tokens, json_rule), self._toolset.is_forced
-        answers = only_calls if is_forced or constraint else text_or_calls
-        start = answers(rules, calling.format, self._toolset.callable, calling.parallel)
-        if constraint and not is_forced:
-            start += f" | {rules.add(rule_of(constraint, self._engine.tokenizer))}"
-        return rules.grammar(start)
+    def _grammar(self, calling: Calling) -> str:
+        rules = Rules(self._tokens, json_rule)
+        answers = only_calls if self._toolset.is_forced or calling.only_first else text_or_calls
+        return rules.grammar(answers(rules, calling.format, self._toolset.callable, calling.parallel))
 
 
 class AnswerReader:

@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from loadstone.errors import RequestError
-from loadstone.text.messages import Message
+from loadstone.text.messages import REASONING_KEYS, Message
 from loadstone.text.spelling import SPACE_MARK
 from loadstone.text.vocabulary import Vocabulary, encoding_of
 
@@ -31,10 +31,10 @@ def without_wedges(prompt: str) -> str:
 
 
 def _untrusted_part(message: Message) -> Message:
-    """The arguments of a call often quote what a user or a tool has said."""
+    """Reasoning and the arguments of a call often quote what a user or a tool has said."""
     if message["role"] not in _TRUSTED_ROLES:
         return message
-    return {"tool_calls": message["tool_calls"]} if "tool_calls" in message else {}
+    return {key: message[key] for key in ("tool_calls", *REASONING_KEYS) if key in message}
 
 
 def _looks_like_a_marker(text: str) -> bool:

@@ -18,7 +18,9 @@ _THINKERS = (
     "minimax_m2 nemotron_v3 olmo3 poolside_v1 qwen3 step3 step3p5 step5"
 )
 _MARKERS = dict.fromkeys(_THINKERS.split(), _THINK) | _OWN_MARKERS
-REASONING_PARSERS = ("auto", "none", *sorted(_MARKERS))
+AUTOMATIC = ("auto", "hf")
+"""Names of parsers that leave the choice to the checkpoint. The second is vLLM's."""
+REASONING_PARSERS = (*AUTOMATIC, "none", *sorted(_MARKERS))
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ def reasoning_after(
 ) -> Reasoning | None:
     """None if the answer to this prompt cannot begin with reasoning. `continued` is the message it goes on with."""
     template = tokenizer._chats.chosen(chat_template, has_tools=has_tools).template
-    markers = _markers_of(tokenizer, template) if parser == "auto" else _MARKERS.get(parser)
+    markers = _markers_of(tokenizer, template) if parser in AUTOMATIC else _MARKERS.get(parser)
     if markers is None:
         return None
     (start, end), prompt = markers, prompt.rstrip()

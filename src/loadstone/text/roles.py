@@ -19,6 +19,13 @@ def arrangements(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
         yield [_joined(messages[:leading]), *joined_turns(as_user[leading:])]
     if (turns := joined_turns(as_user)) != messages:
         yield turns
+    # Mistral's templates let the user speak only after the assistant, not after a tool.
+    answered = turns[:1]
+    for before, turn in itertools.pairwise(turns):
+        is_abrupt = (before["role"], turn["role"]) == ("tool", "user")
+        answered += [{"role": "assistant", "content": ""}, turn] if is_abrupt else [turn]
+    if answered != turns:
+        yield answered
 
 
 def with_one_opening(messages: Sequence[Message]) -> list[Message]:

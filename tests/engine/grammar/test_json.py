@@ -171,6 +171,33 @@ def test_lenience_keeps_what_it_can():
     assert walker().admits(rule, '{"x":["a","a"]}') and not walker().admits(rule, '{"x":[1]}')
 
 
+@pytest.mark.parametrize("odd", [{"type": "string", "pattern": r"\bz"}, {"type": "str"}, {"$ref": "#/$defs/Gone"}])
+def test_one_part_that_does_not_compile_leaves_the_rest_enforced(odd):
+    properties = {"x": odd, "n": {"$ref": "#/$defs/N"}}
+    schema = {"type": "object", "properties": properties, "required": ["n"], "$defs": {"N": {"type": "integer"}}}
+    rule = {"grammar": f"start: {json_rule(schema, lenient=True)}"}
+    assert [walker().admits(rule, text) for text in ('{"x":"a","n":1}', "{}", '{"n":"1"}')] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("limits", "admitted", "refused"),
+    [
+        ({"pattern": r"^[^[\]]+$"}, "a", "["),
+        ({"pattern": "^[a[b]c]$"}, "[c]", "c"),
+        ({"pattern": "^[a&&b~~]$"}, "&", "c"),
+        ({"pattern": r"^\[[^]$"}, "[a", "a"),
+        ({"format": "date"}, "2024-02-29", "2023-02-29"),
+        ({"format": "date-time"}, "2000-02-29T23:59:59Z", "1900-02-29T00:00:00Z"),
+        ({"format": "date-time"}, "2023-12-31T00:00:00Z", "2023-02-28T10:00:60Z"),
+        ({"format": "time"}, "20:53:59Z", "20:53:60Z"),
+        ({"$ref": "#/$defs/Page[é]", "$defs": {"Page[é]": {"const": "a"}}}, "a", "b"),
+    ],
+)
+def test_strings_keep_to_what_json_schema_means(limits, admitted, refused):
+    constraint = {"json": {"type": "string", **limits}}
+    assert walker().admits(constraint, json.dumps(admitted)) and not walker().admits(constraint, json.dumps(refused))
+
+
 @pytest.mark.parametrize(
     ("options", "admitted", "refused"),
     [

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from loadstone import GuidedDecodingParams, LoadstoneError, SamplingParams, StructuredOutputsParams
-from loadstone.engine.grammar import literal, rule_of
+from loadstone import GuidedDecodingParams, LoadstoneError, SamplingParams
+from loadstone.engine.grammar.lark import literal
 from loadstone.text import Tokenizer
 from tests.engine.grammar.walks import Walker, walker
 from tests.text import samples
@@ -72,12 +72,11 @@ def test_a_grammar_reaches_added_tokens_as_text_and_control_tokens_by_name():
     assert walk.answer({"grammar": 'start: "a" <|tool|>'}, skip_special_tokens=False).text == "a<|tool|>"
 
 
-@pytest.mark.parametrize(
-    "constraint", [{"json": {"const": 7}}, {"regex": "7"}, {"choice": ["7"]}, {"grammar": 'root ::= "7"'}], ids=str
-)
-def test_a_constraint_fits_inside_a_grammar(constraint):
-    outer = {"grammar": f'start: "x" | "(" {rule_of(StructuredOutputsParams(**constraint))} ")"'}
-    assert [text for text in ("x", "(7)", "(8)", "7") if walker().admits(outer, text)] == ["x", "(7)"]
+def test_the_vocabulary_can_be_indexed_before_the_first_constraint(monkeypatch):
+    walk = Walker(walker().tokenizer)
+    walk.maker.index_vocabulary()
+    monkeypatch.delattr("loadstone.engine.grammar.lexicon.LLTokenizer")
+    assert walk.admits({"regex": "7"}, "7")
 
 
 def gbnf_and_regex(inner):

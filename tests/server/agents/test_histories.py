@@ -125,3 +125,9 @@ def test_a_request_with_one_odd_value_is_answered_or_refused(served, route):
         statuses.add(status := served.web.post(route, content=content).status_code)
         assert status < 500, content
     assert statuses == {200, 400}
+
+
+def test_an_empty_message_of_the_users_does_not_continue_the_last_answer(served, prompts):
+    messages = [*HELLO, {"role": "assistant", "content": "Hi"}, {"role": "user", "content": []}]
+    message(served, messages=messages, max_tokens=1)
+    assert turn("assistant", "Hi") + turn("user", "") in prompts[0]

@@ -1,6 +1,5 @@
 """Holds an answer to a schema, a regex or a grammar. llguidance is imported only when one is first used."""
 
-from loadstone.engine.grammar.lark import literal, rule_of
 from loadstone.engine.grammar.schema import json_rule
 
-__all__ = ["json_rule", "literal", "rule_of"]
+__all__ = ["json_rule"]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from loadstone.engine.grammar.cuts import Cuts
 from loadstone.engine.grammar.lead_in import LeadIn, Phase
 from loadstone.engine.grammar.lexicon import Lexicon, has
-from loadstone.engine.grammar.matcher import Matcher
+from loadstone.engine.grammar.matcher import AnyOf
 from loadstone.errors import DeadEndError
 from loadstone.sampling.params import SamplingParams
 from loadstone.text import Reasoning
@@ -29,7 +29,7 @@ class Guide:
     def __init__(
         self,
         lexicon: Lexicon,
-        matcher: Matcher,
+        matcher: AnyOf,
         params: SamplingParams,
         reasoning: Reasoning | None,
         end_ids: frozenset[int],
@@ -50,7 +50,7 @@ class Guide:
         self._lead_in = LeadIn.of(reasoning)
         self._closings: tuple[bytes, ...] = ()
         """What is left to write of `end_text`, for each place at which it may have begun."""
-        self._matcher: Matcher | None = matcher.copy()
+        self._matcher: AnyOf | None = matcher.copy()
         """None during reasoning, and once the tokens have left the grammar to spell a marker."""
         self._look_ahead()  # Also where reasoning comes first, to refuse at once what could not follow it.
         if self._lead_in.phase is Phase.THINKING:

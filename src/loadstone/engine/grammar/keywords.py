@@ -4,8 +4,10 @@ What is rewritten admits no more than the original does, so every answer is stil
 """
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 from loadstone.checks import is_whole
 from loadstone.engine.grammar.faults import refusal
@@ -30,6 +32,11 @@ _NARROWER_FORMATS: dict[str, Schema] = {
     "relative-json-pointer": {"pattern": f"^(0|[1-9][0-9]*){_POINTER}$"},
     **{f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89ab]"} for version in range(1, 9)},
 }
+_LEAP_YEAR = "([0-9]{2}(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)"
+_REAL_DAY = f"^(.{{4}}-(0[^2]|1|02-([01]|2[^9]))|{_LEAP_YEAR}-02-29)"
+# llguidance admits 29 February in any year, and a 61st second in any minute.
+_STRICTER_FORMATS = {"date": [_REAL_DAY], "time": ["^.{6}[0-5]"], "date-time": [_REAL_DAY, "^.{17}[0-5]"]}
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[\^\]|\[((?:[^\]\\]|\\.)*+)\]?", re.DOTALL)
 _UNENFORCEABLE_FORMATS = ("regex", "uri-template")
 # The look-aheads that zod puts before an e-mail address and pydantic before a decimal, and patterns that imply them.
 _LOOK_AHEADS = {r"^(?!\.)(?!.*\.\.)": r"^[^.]+(\.[^.]+)*$", r"^(?!^[-+.]*$)": "[0-9]"}
@@ -42,6 +49,8 @@ def enforceable(schema: Schema, path: tuple[str | int, ...], lenient: bool) -> S
     schema = {keyword: value for keyword, value in schema.items() if keyword not in _NOTES}
     if schema.get("uniqueItems") is False or schema.get("maxItems") in (0, 1):
         schema.pop("uniqueItems", None)
+    if isinstance(reference := schema.get("$ref"), str):  # Generators leave a name such as Page[int] as it is.
+        schema["$ref"] = quote(reference, safe="#/$%:?=&", errors="replace")
     _restate_format(schema)
     _restate_pattern(schema)
     _restate_property_names(schema)
@@ -88,6 +97,8 @@ def _restate_format(schema: Schema) -> None:
         del schema["format"]
         if name in _NARROWER_FORMATS:
             _also(schema, _NARROWER_FORMATS[name])
+    for pattern in _STRICTER_FORMATS.get(str(name), ()):
+        _also(schema, {"pattern": pattern})
 
 
 def _restate_pattern(schema: Schema) -> None:
@@ -95,6 +106,17 @@ def _restate_pattern(schema: Schema) -> None:
         if isinstance(pattern := schema.get("pattern"), str) and pattern.startswith(start):
             schema["pattern"] = "^" + pattern.removeprefix(start)
             _also(schema, {"pattern": implying})
+    if isinstance(pattern := schema.get("pattern"), str):
+        schema["pattern"] = _ESCAPE_OR_CLASS.sub(_as_in_rust, pattern)
+
+
+def _as_in_rust(found: re.Match[str]) -> str:
+    """In a class of JavaScript's, [ and && and ~~ stand for themselves. Rust's are operators."""
+    if found[0] == "[^]":
+        return "(?s:.)"
+    if not found[1]:
+        return found[0]
+    return "[" + re.sub(r"(\\.)|[\[&~]", lambda each: each[1] or f"\\{each[0]}", found[0][1:])
 
 
 def _restate_property_names(schema: Schema) -> None:

@@ -1,5 +1,6 @@
 """Each kind of constraint in llguidance's Lark."""
 
+import functools
 import json
 import re
 from typing import Any
@@ -22,14 +23,7 @@ def literal(tokenizer: Tokenizer, text: str) -> str:
     return " ".join(f"<[{ids[part]}]>" if part in ids else json.dumps(part) for part in parts if part) or '""'
 
 
-def rule_of(params: StructuredOutputsParams, tokenizer: Tokenizer | None = None) -> str:
-    """The constraint as part of a larger grammar. Without a tokenizer, a structural tag is all plain text."""
-    if params.json is not None or params.json_object:
-        return _json(params.json, params)
-    return f"%lark {{\n{grammar_of(params, tokenizer)}\n}}"
-
-
-def grammar_of(params: StructuredOutputsParams, tokenizer: Tokenizer | None) -> str:
+def grammar_of(params: StructuredOutputsParams, tokenizer: Tokenizer) -> str:
     if params.regex is not None:
         return f"start: {_regex(params.regex)}"
     if params.choice is not None:
@@ -70,12 +64,9 @@ def _grammar(text: str) -> str:
     return text
 
 
-def _tagged(tag: Any, params: StructuredOutputsParams, tokenizer: Tokenizer | None) -> str:
+def _tagged(tag: Any, params: StructuredOutputsParams, tokenizer: Tokenizer) -> str:
     """Free text, in which each trigger must go on to be one of the structures that begin with it."""
-
-    def quoted(text: str) -> str:
-        return literal(tokenizer, text) if tokenizer else json.dumps(text)
-
+    quoted = functools.partial(literal, tokenizer)
     triggers, structures = _tag_parts(tag)
     bodies: dict[str, list[str]] = {}
     for each in structures:
@@ -94,8 +85,8 @@ def _tagged(tag: Any, params: StructuredOutputsParams, tokenizer: Tokenizer | No
     return "\n".join(lines)
 
 
-def _through_control(trigger: str, begin: str, tokenizer: Tokenizer | None) -> str:
-    written = control_tokens(tokenizer).values() if tokenizer else ()
+def _through_control(trigger: str, begin: str, tokenizer: Tokenizer) -> str:
+    written = control_tokens(tokenizer).values()
     return max((each for each in written if begin.startswith(each)), key=len, default=trigger)
 
 

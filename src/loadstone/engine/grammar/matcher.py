@@ -1,14 +1,16 @@
 """One text's place in a grammar."""
 
+import functools
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits
 
 from loadstone.engine.grammar import faults
-from loadstone.engine.grammar.lexicon import Lexicon, Mask
+from loadstone.engine.grammar.lexicon import Lexicon, Mask, has
 from loadstone.engine.grammar.stack import on_deep_stack
 from loadstone.errors import DeadEndError
 
@@ -79,6 +81,30 @@ class Matcher:
         mask = np.frombuffer(state.compute_bitmask(), np.uint32, self._lexicon.words)
         _require_alive(state)
         return mask & self._reachable
+
+
+@dataclass
+class AnyOf:
+    """A text that satisfies one of some grammars. Within one grammar, llguidance fails on schemas that begin alike."""
+
+    _matchers: list[Matcher]
+    _masks: Sequence[Mask] = ()
+
+    def copy(self, at_text_start: bool = True) -> "AnyOf":
+        return replace(self, _matchers=[each.copy(at_text_start) for each in self._matchers])
+
+    def permitted(self) -> Mask:
+        self._masks = [each.permitted() for each in self._matchers]
+        return functools.reduce(np.bitwise_or, self._masks)
+
+    def accepts(self, more: bytes = b"") -> bool:
+        return any(each.accepts(more) for each in self._matchers)
+
+    def consume(self, token_id: int) -> None:
+        """Takes a token of the latest `permitted`."""
+        self._matchers = [each for each, mask in zip(self._matchers, self._masks, strict=True) if has(mask, token_id)]
+        for each in self._matchers:
+            each.consume(token_id)
 
 
 def _unnamed(lexicon: Lexicon, grammar: str) -> set[int]:

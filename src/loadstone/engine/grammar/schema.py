@@ -1,11 +1,13 @@
 """A JSON schema as a rule of llguidance's Lark."""
 
+import contextlib
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from loadstone.engine.grammar.faults import MAX_DEPTH, gist, refusal, require_small
 from loadstone.engine.grammar.keywords import Schema, enforceable
+from loadstone.engine.grammar.leniency import only_type, roughened
 from loadstone.engine.grammar.stack import on_deep_stack
 from loadstone.errors import RequestError
 from loadstone.sampling.structured import json_value
@@ -21,12 +23,12 @@ _OF_OBJECTS = frozenset({"properties", "patternProperties", "additionalPropertie
 
 def json_rule(schema: Any, lenient: bool = False, *, whitespace: str | None = WHITESPACE, closed: bool = False) -> str:
     """`lenient` drops what cannot be enforced, and never refuses. `closed` is disable_additional_properties."""
-    try:
+    if not lenient:
         return _checked_rule(schema, _Rewriter(lenient), whitespace, closed)
-    except RequestError:
-        if not lenient:
-            raise
-    return json_rule({"type": "object"}, whitespace=whitespace)
+    for rewriter in (_Rewriter(lenient), _Rewriter(lenient, rough_within=schema)):
+        with contextlib.suppress(RequestError):
+            return _checked_rule(schema, rewriter, whitespace, closed)
+    return json_rule(only_type(schema), whitespace=whitespace)
 
 
 def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, closed: bool) -> str:
@@ -87,6 +89,8 @@ def _explained(cause: str) -> str:
 @dataclass
 class _Rewriter:
     lenient: bool
+    rough_within: Any = None
+    """The whole schema, if its parts are to lose whatever may have kept it from compiling."""
     objects: list[Schema] = field(default_factory=list)
     """The parts of the result that list properties."""
     merges: bool = False
@@ -101,6 +105,8 @@ class _Rewriter:
             return [self.rewritten(each, (*path, index)) for index, each in enumerate(node)]
         if not isinstance(node, dict):
             return node
+        if self.rough_within is not None:
+            node = roughened(node, self.rough_within)
         parts = len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
         self.merges |= parts + len(node.keys() & {"$ref", "anyOf", "oneOf"}) + bool(node.keys() & _OF_OBJECTS) > 1
         self.refers_elsewhere |= not str(node.get("$ref", "#")).startswith(_REWRITTEN) and node.get("$ref", "#") != "#"

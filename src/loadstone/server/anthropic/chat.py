@@ -103,7 +103,7 @@ def _add_user(transcript: Transcript, blocks: Sequence[Json], where: str) -> Non
             transcript.result(result.tool_use_id, marked, place)
         else:
             texts.append(_text(block, place))
-    if texts:
+    if texts or not blocks:  # Without this turn, the model would go on with its last answer.
         transcript.say("user", "\n".join(texts))
 
 

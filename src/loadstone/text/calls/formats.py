@@ -10,6 +10,7 @@ from loadstone.text.calls.body import NAME, Body, words_of
 from loadstone.text.calls.json_bodies import JsonObject, NameThenJson
 from loadstone.text.calls.pythonic import Pythonic
 from loadstone.text.calls.tagged import Tagged
+from loadstone.text.reasoning import AUTOMATIC
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ _PYTHONIC = _listed(body=Pythonic(), is_bare=True, lead="<|python_tag|>")
 
 FORMATS: dict[str, tuple[CallFormat, ...]] = {
     **dict.fromkeys(("hermes", "qwen3_json", "granite4"), (HERMES,)),
-    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "step3p5"), (_xml("tool_call"),)),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "step3p5", "granite_toolcall_parser"), (_xml("tool_call"),)),
     "seed_oss": (_xml("seed:tool_call"),),
     "glm45": (_glm("\n"),),
     "glm47": (_glm(""),),
@@ -115,4 +116,4 @@ FORMATS: dict[str, tuple[CallFormat, ...]] = {
     "llama4_pythonic": (_listed(body=Pythonic(), is_bare=True, lead="<|python_start|>", trail="<|python_end|>"),),
 }
 """Where a name has several, the template or the vocabulary decides."""
-TOOL_CALL_PARSERS = ("auto", "none", *sorted(FORMATS))
+TOOL_CALL_PARSERS = (*AUTOMATIC, "none", *sorted(FORMATS))

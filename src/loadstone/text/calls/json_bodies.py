@@ -91,7 +91,9 @@ class NameThenJson:
 
 def _give_whole(call: CallSink, name: object, written: str) -> None:
     """For arguments that came before the name, or not at all, or as a string that holds JSON."""
-    if isinstance(arguments := json_value(written), str):
+    if (arguments := json_value(written)) in (None, "") and call.is_marked:
+        written, arguments = "{}", {}
+    if isinstance(arguments, str):
         written, arguments = arguments, json_value(arguments)
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise MalformedError

@@ -16,6 +16,7 @@ from loadstone.text.calls.tool import Tool
 from loadstone.text.calls.values import json_text, json_value
 from loadstone.text.messages import Message
 from loadstone.text.parts import CallArguments, CallStart
+from loadstone.text.reasoning import AUTOMATIC
 from loadstone.text.template import render_chat
 from loadstone.text.vocabulary import Vocabulary
 
@@ -69,7 +70,7 @@ def _probed(
     own = written or next(told, PHI4_MINI if in_system else None)
     format = own if own and (not named or own in named) else next(iter(named), HERMES)
     # The template's own words would ask for calls that cannot be read, unless the user knows better or reads them.
-    is_followed = own == format or (own is None and parser != "auto")
+    is_followed = own == format or (own is None and parser not in AUTOMATIC)
 
     first_round = [_QUESTION, probe.turn(1), {"role": "tool", "content": _RESULT, "tool_call_id": _call_id(0)}]
     second_call = probe.written(first_round, 1)

@@ -11,6 +11,8 @@ ANY_TEXT = "/(?s:.*)/"
 # The spacing of templates' tojson, so that the next turn's prompt repeats the call and finds it in the cache.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_CHARS = 1 << 20
+_NARROWING = ("const", "enum", "$ref", "anyOf", "oneOf", "allOf")
+_LOCAL_REFERENCE = '"$ref": "#'
 
 
 class Rules:
@@ -51,17 +53,9 @@ class Rules:
     def argument(self, tool: Tool, key: str) -> str:
         """One value by itself, which models write as JSON or as Python does."""
         schema = tool.properties[key]
-        if tool.types_of(key) == {"boolean"} and not schema.keys() & {
-            "const",
-            "enum",
-            "$ref",
-            "anyOf",
-            "oneOf",
-            "allOf",
-        }:
+        if tool.types_of(key) == {"boolean"} and schema.keys().isdisjoint(_NARROWING):
             return '("true" | "false" | "True" | "False")'
-        shared = {name: tool.parameters[name] for name in ("$defs", "definitions") if name in tool.parameters}
-        return self._json(tool, {**shared, **schema} if isinstance(schema, Mapping) else {})
+        return self._json(tool, _standing_alone(schema, tool.parameters) if isinstance(schema, Mapping) else {})
 
     def in_order(self, tool: Tool, items: Sequence[str], separator: str = "") -> str:
         """One item for each of the tool's properties, of which those that are not required may be left out."""
@@ -74,6 +68,7 @@ class Rules:
 
     def _json(self, tool: Tool, schema: Schema) -> str:
         """Only a strict tool is refused for a keyword that cannot be enforced."""
+        self._count(len(json.dumps(schema)) // 8)  # Also one that is then left out has taken time to compile.
         try:
             rule = self._json_rule({**schema, "x-guidance": _SPACING}, not tool.strict)
         except RequestError as error:
@@ -82,11 +77,22 @@ class Rules:
 
     def _define(self, name: str, expression: str) -> str:
         self._lines.append(f"{name}: {expression}")
-        self._chars += len(expression)
+        self._count(len(expression))
+        return name
+
+    def _count(self, chars: int) -> None:
+        self._chars += chars
         if self._chars > _MOST_CHARS:
             message = f"The tools make a grammar of more than {_MOST_CHARS:,} characters. Give fewer or smaller ones."
             raise RequestError(message, "tools")
-        return name
+
+
+def _standing_alone(part: Schema, whole: Schema) -> Schema:
+    """A reference may lead anywhere in the whole: zod's go to the first property that has the same type."""
+    if _LOCAL_REFERENCE not in json.dumps(part):
+        return part
+    both = {**part, "$defs": {"whole": {keyword: value for keyword, value in whole.items() if keyword != "$id"}}}
+    return dict(json.loads(json.dumps(both).replace(_LOCAL_REFERENCE, f"{_LOCAL_REFERENCE}/$defs/whole")))
 
 
 def quoted(text: str) -> str:
