@@ -96,7 +96,7 @@ def test_other_lines_are_not(line):
             f"MAX_INPUT_LENGTH=7 LORA_ADAPTERS=o/a,b=./b {LAUNCHER} --model-id m -g 1 --rope-factor 2",
             {"max_input_tokens": 7, "lora_modules": {"o/a": "o/a", "b": "./b"}, "shutdown_timeout": 1}
             | {"hf_overrides": {"rope_scaling": {"rope_type": "linear", "factor": 2}}}
-            | {"max_new_tokens": None, "max_best_of": 2, "max_concurrent_requests": 128},
+            | {"max_new_tokens": None, "max_best_of": 2, "max_concurrent_requests": 128, "grpc_port": None},
         ),
         (f"TRANSFORMERS_CACHE=/old MODEL_ID=m {LAUNCHER}", {"download_dir": "/old"}),
         (f"TRANSFORMERS_CACHE=/old HF_HUB_CACHE=/new MODEL_ID=m {LAUNCHER}", {"download_dir": "/new"}),

@@ -157,6 +157,9 @@ def test_server_flags(words, expected):
         (["m", "--hf-overrides" + ".a" * 5000, "1"], "at most 32 keys"),
         (["m", "--tokenizer-revision", "v2"], "--tokenizer-revision is refused"),
         (["m", "--structured-outputs-config.disable_any_whitespace", "true"], "disable_any_whitespace is refused"),
+        (["m", "--request-defaults.n", "2"], "cannot set n"),
+        (["m", "--grpc-port", "8000"], "--grpc-port: grpc_port must differ"),
+        (["m", "--metrics-prefix", "a-b"], "--metrics-prefix"),
         (["m", "--config", "absent.yaml"], "No such file"),
     ],
 )
@@ -207,7 +210,7 @@ def test_the_line_comes_before_the_file_and_the_file_before_the_environment(tmp_
         ("config: other.yaml", "cannot name another"),
         ("- port", "a line for each flag"),
         ("a: b: c", "not valid YAML"),
-        ("revision: 2024-13-45", "not valid YAML"),
+        ("hf-overrides: {a: 2024-13-45}", "not valid YAML"),
         ("port: !!bool x", "not valid YAML"),
         ("port: !!python/name:os.getcwd", "not valid YAML"),
         ("a: &x [1]\nb: *x", "alias"),
@@ -218,6 +221,12 @@ def test_the_line_comes_before_the_file_and_the_file_before_the_environment(tmp_
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
     assert message in refusal("m", "--config", str(tmp_path / "c.yaml"))
+
+
+def test_a_value_in_the_file_stays_as_it_is_written(tmp_path):
+    (tmp_path / "c.yaml").write_text("api-key: [0123, 12:30]\nrevision: 1.10\nport: 81")
+    taken = launch("m", "--config", str(tmp_path / "c.yaml"))
+    assert (taken.server.api_key, taken.engine.revision, taken.server.port) == (["0123", "12:30"], "1.10", 81)
 
 
 KEYS = st.text("abc_-", min_size=1, max_size=3)

@@ -1,5 +1,7 @@
 """Keys, other sites' pages, CORS and TLS."""
 
+import signal
+import socket
 import ssl
 
 import anthropic
@@ -11,7 +13,7 @@ import trustme
 from loadstone.errors import SettingsError
 from loadstone.server.settings import ServerSettings
 from loadstone.server.tls import tls_context
-from tests.server.harness import CHAT, HELLO, NAME, refusal, serving
+from tests.server.harness import CHAT, HELLO, NAME, refusal, serving, wait_until
 
 MODELS = "/v1/models"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization, content-type"}
@@ -132,6 +134,19 @@ def test_tls(tiny_folder, authority, files, wants_certificate):
                 httpx.post(url, json=body, verify=trusting, trust_env=False)
             authority.issue_cert("client.example").configure_cert(trusting)
         assert httpx.post(url, json=body, verify=trusting, trust_env=False).text.endswith("[DONE]\n\n")
+
+
+def test_sigterm_passes_over_a_tls_connection_that_is_closing(tiny_folder, authority, files):
+    trusting = ssl.create_default_context()
+    authority.configure_trust(trusting)
+    with (
+        serving(tiny_folder, server=files) as served,
+        trusting.wrap_socket(socket.create_connection(("127.0.0.1", served.port)), server_hostname="127.0.0.1") as tls,
+    ):
+        tls.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+        assert tls.recv(12) == b"HTTP/1.1 200"
+        served.server.handle_exit(signal.SIGTERM, None)
+        wait_until(lambda: served.engine.failure)
 
 
 def test_bad_tls_settings_name_the_fix(files):

@@ -126,6 +126,16 @@ def test_a_server_that_cannot_wait_tells_open_requests(tiny_folder, ending):
         assert "shut down" in error and done == "data: [DONE]"
 
 
+def test_sigterm_while_loading_leaves_no_socket_file():
+    loading = (
+        "import os; from loadstone.server import running; running.load_service = lambda *_: os.kill(os.getpid(), 15)"
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        settings = json.dumps({"uds": f"{folder}/socket"})
+        subprocess.run([sys.executable, "-c", loading + PROGRAM, "m", settings], check=True, timeout=PATIENCE)
+        assert not list(Path(folder).iterdir())
+
+
 def test_a_unix_socket_answers_and_its_file_is_removed(tiny_folder):
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths can be too long for a socket.
         path = Path(folder, "socket")

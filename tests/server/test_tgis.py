@@ -243,6 +243,16 @@ def test_an_encoder_decoder_model_and_a_dead_engine(tmp_path):
             served.grpc.generate()
 
 
+def test_each_call_but_a_health_check_is_logged(served, caplog):
+    with caplog.at_level("INFO", "loadstone.server.tgis"):
+        health(served.grpc.channel)
+        served.grpc.call("ModelInfo")
+        with refused(StatusCode.INVALID_ARGUMENT):
+            served.grpc.generate("")
+        wait_until(lambda: len(caplog.messages) > 1)
+    assert [line.split()[2:4] for line in caplog.messages] == [["model_info", "OK"], ["generate", "INVALID_ARGUMENT"]]
+
+
 def test_sigterm_lets_an_open_call_finish(tiny_folder):
     with connected(tiny_folder) as served, ThreadPoolExecutor() as pool, stalling(served, after=1) as released:
         response = pool.submit(served.grpc.generate, stopping=EIGHT)

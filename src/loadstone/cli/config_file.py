@@ -10,6 +10,7 @@ from loadstone.cli.values import file_text
 
 _MOST_CHARACTERS = 1 << 17
 _MOST_LEVELS = 32
+_NUMBER_TAGS = {f"tag:yaml.org,2002:{kind}" for kind in ("int", "float", "timestamp")}
 
 
 def entries_of(path: str) -> dict[str, list[str]]:
@@ -19,13 +20,24 @@ def entries_of(path: str) -> dict[str, list[str]]:
         raise ArgumentTypeError(f"the file is longer than the limit of {_MOST_CHARACTERS:,} characters")
     try:
         _require_plain(text)
-        entries = yaml.safe_load(text) or {}
+        entries = _loaded(text) or {}
         if not isinstance(entries, dict):
             raise ArgumentTypeError("needs a line for each flag, such as max-model-len: 4096")
         return {str(name): _typed(value) for name, value in entries.items() if value not in (None, [])}
     # PyYAML lets the errors of its conversions through, as for !!int x or a 13th month.
     except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise ArgumentTypeError(f"the file is not valid YAML: {' '.join(str(error).split())!s:.300}") from None
+
+
+def _loaded(text: str) -> Any:
+    """A flag's value stays as it is written. YAML would make 83 of the key 0123, and 1.1 of the revision 1.10."""
+    loader = yaml.SafeLoader(text)
+    root = loader.get_single_node()
+    for _, given in root.value if isinstance(root, yaml.MappingNode) else ():
+        for node in given.value if isinstance(given, yaml.SequenceNode) else [given]:
+            if node.tag in _NUMBER_TAGS:
+                node.tag = loader.DEFAULT_SCALAR_TAG
+    return root and loader.construct_document(root)
 
 
 def _require_plain(text: str) -> None:

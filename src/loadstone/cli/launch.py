@@ -16,6 +16,8 @@ from loadstone.text import check_parsers
 
 Made = TypeVar("Made")
 
+_SHAPE_THE_REPLY = ("n", "logprobs", "prompt_logprobs")
+
 
 @dataclass(frozen=True)
 class Program:
@@ -80,6 +82,8 @@ def _request_defaults(line: Line, defaults: dict[str, Any]) -> dict[str, Any]:
     for name, value in defaults.items():
         if name not in RULES:
             faults.append(f"--request-defaults cannot set {printable(name)}. Use the names of SamplingParams.")
+        elif name in _SHAPE_THE_REPLY:
+            faults.append(f"--request-defaults cannot set {name}: clients expect what they ask for. Leave it out.")
         elif fault := RULES[name].fault(name, value):
             faults.append(fault)
     if not faults:

@@ -12,12 +12,12 @@ from loadstone.errors import SettingsError
 
 _CHOOSE_A_HOST = "Give --host an address of this machine: 127.0.0.1 for local clients, or 0.0.0.0 for all."
 _FIXES = {
-    errno.EADDRINUSE: "Stop the program that has this port, or choose another with --port.",
-    errno.EACCES: "Choose a port of 1024 or above with --port.",
+    errno.EADDRINUSE: "Stop the program that has this port, or choose another with {flag}.",
+    errno.EACCES: "Choose a port of 1024 or above with {flag}.",
 }
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
     """Take the address without listening, so that clients are refused until `serve`. Port 0 picks a free one."""
     if fault := whole(0, 65535).fault("port", port):
         raise SettingsError(fault)
@@ -34,7 +34,7 @@ def bind(host: str, port: int) -> socket.socket:
         sock.bind(address)
     except OSError as error:
         sock.close()
-        raise _refusal(host.strip("[]"), port, error) from None
+        raise _refusal(host.strip("[]"), port, error, flag) from None
     return sock
 
 
@@ -66,6 +66,6 @@ def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _refusal(host: str, port: int, error: OSError) -> SettingsError:
-    fix = _FIXES.get(error.errno or 0, _CHOOSE_A_HOST)
+def _refusal(host: str, port: int, error: OSError, flag: str = "--port") -> SettingsError:
+    fix = _FIXES.get(error.errno or 0, _CHOOSE_A_HOST).format(flag=flag)
     return SettingsError(f"Cannot listen on {printable(authority(host, port))}: {error.strerror}. {fix}")

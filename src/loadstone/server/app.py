@@ -3,6 +3,7 @@
 import functools
 
 from fastapi import FastAPI, Request, Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 
 from loadstone.checkpoint import printable
@@ -22,10 +23,17 @@ _NOT_GENERATION = ("/embed", "/score", "/rerank", "/classify", "/pooling", "/aud
 
 def create_app(service: Service, is_local: bool) -> FastAPI:
     protocols: list[Routes] = [module.router for module in _MODULES]
-    by_path = {getattr(route, "path", ""): protocol for protocol in protocols for route in protocol.routes}
+    owners = {
+        (method, route.path): protocol
+        for protocol in protocols
+        for route in protocol.routes
+        if isinstance(route, APIRoute)
+        for method in (*(route.methods or ()), None)  # None is for a method that the path lacks.
+    }
 
     def refuse(http: Request, failure: Failure) -> Response:
-        protocol: Routes = getattr(http.state, "protocol", None) or by_path.get(path_of(http), chat.router)
+        owner = owners.get((http.method, path_of(http))) or owners.get((None, path_of(http)), chat.router)
+        protocol: Routes = getattr(http.state, "protocol", owner)
         return protocol.error_response(failure)
 
     async def on_error(http: Request, error: Exception) -> Response:
@@ -37,7 +45,7 @@ def create_app(service: Service, is_local: bool) -> FastAPI:
     app.state.service = service
     for protocol in protocols:
         app.include_router(protocol)
-    for kind in (LoadstoneError, HTTPException, Exception):
+    for kind in (LoadstoneError, HTTPException):
         app.add_exception_handler(kind, on_error)
     app.add_middleware(Doorway, service, is_local, refuse)
     spec = functools.cache(lambda: openapi_of(app, protocols, service.settings))

@@ -8,19 +8,31 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, ValidationInfo, model_validator
 from starlette.requests import ClientDisconnect
 
 from loadstone.checkpoint import printable
 from loadstone.errors import RequestError
 from loadstone.server import limits
 from loadstone.server.failures import Failure
-from loadstone.server.limits import MAX_BODY_BYTES, MAX_JSON_DEPTH
+from loadstone.server.limits import MAX_BODY_BYTES, MAX_JSON_BRACKETS, MAX_JSON_DEPTH
 from loadstone.server.wire import Json
 
 logger = logging.getLogger(__name__)
 
 _TOO_DEEP = f"The body is nested more than {MAX_JSON_DEPTH} levels deep. Flatten it."
+_CONTAINERS = (dict, list)
+
+
+def _stop_at_first_fault(schema: Any) -> None:
+    """pydantic would describe each of a million wrong items, and let no other thread run meanwhile."""
+    if isinstance(schema, dict):
+        if schema.get("type") in ("list", "dict"):
+            schema["fail_fast"] = True
+        schema = [part for name, part in schema.items() if name != "default"]
+    if isinstance(schema, list | tuple):
+        for part in schema:
+            _stop_at_first_fault(part)
 
 
 class Fields(BaseModel):
@@ -28,14 +40,20 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(strict=True)
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _stop_at_first_fault(handler.resolve_ref_schema(schema := handler(source)))
+        return schema
+
     @model_validator(mode="before")
     @classmethod
-    def _known_and_set(cls, given: Any) -> Any:
+    def _known_and_set(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, dict):
             return given
         present = {name: value for name, value in given.items() if value is not None}
-        if unknown := present.keys() - cls.model_fields.keys():
-            logger.warning("Ignoring fields of a request: %s.", printable(", ".join(sorted(unknown))))
+        unknown = present.keys() - cls.model_fields.keys()
+        if info.context is not None:
+            info.context.update(unknown)
         return {name: _whole_as_int(value) for name, value in present.items() if name not in unknown}
 
 
@@ -64,8 +82,10 @@ async def read_body(http: Request) -> bytes:
 
 
 def json_object(body: bytes) -> Json:
+    if body.count(b"[") + body.count(b"{") > MAX_JSON_BRACKETS:
+        raise RequestError(f"The body has more than {MAX_JSON_BRACKETS:,} of [ and {{ together. Send less at a time.")
     try:
-        value = json.loads(body, parse_constant=_finite, parse_float=_finite)
+        value = json.loads(body, parse_constant=_finite, parse_float=_finite, parse_int=_whole)
     except RecursionError:
         raise RequestError(_TOO_DEEP) from None
     except ValueError as error:
@@ -77,8 +97,9 @@ def json_object(body: bytes) -> Json:
 
 
 def checked(fields: type[FieldsT], given: Json) -> FieldsT:
+    unknown: set[str] = set()
     try:
-        return fields.model_validate(given)
+        return fields.model_validate(given, context=unknown)
     except ValidationError as error:
         fault = error.errors()[0]
         name = printable(".".join(map(str, fault["loc"])))
@@ -86,6 +107,9 @@ def checked(fields: type[FieldsT], given: Json) -> FieldsT:
             raise RequestError(f"{name} is missing. Add it to the request's body.", name) from None
         wanted = "should be an object" if fault["type"] == "model_type" else fault["msg"].removeprefix("Input ")
         raise RequestError(f"{name} {wanted}, but is {fault['input']!r:.80}.", name) from None
+    finally:
+        if unknown:
+            logger.warning("Ignoring fields of a request: %s.", printable(", ".join(sorted(unknown))))
 
 
 def _require_small(size: int) -> None:
@@ -105,6 +129,11 @@ def _require_json_from_browsers(http: Request) -> None:
         raise Failure(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, message)
 
 
+def _whole(text: str) -> int:
+    """Being Python's code, this lets other threads run in the middle of a long list of token ids."""
+    return int(text)
+
+
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise ValueError(f"{text:.40} is not a finite number")
@@ -115,6 +144,6 @@ def _require_shallow(body: Json) -> None:
     level: list[Any] = [body]
     for _ in range(MAX_JSON_DEPTH):
         children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        level = [child for child in children if isinstance(child, dict | list)]
+        level = [child for child in children if isinstance(child, _CONTAINERS)]
     if level:
         raise RequestError(_TOO_DEEP)

@@ -15,10 +15,19 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        transport.set_write_buffer_limits(high=1)  # So that the last bytes of a reply are watched too.
         sock = transport.get_extra_info("socket")
         # The system would otherwise take megabytes, which is many whole answers, from a server that nobody hears.
         if sock.proto == socket.IPPROTO_TCP and hasattr(socket, "TCP_NOTSENT_LOWAT"):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+
+    def shutdown(self) -> None:
+        if not self.transport.is_closing():  # A TLS transport that is closed twice fails at every later call.
+            super().shutdown()
+
+    def _should_upgrade(self) -> bool:
+        """Java's clients offer HTTP/2 in each request, and uvicorn would advise installing a WebSocket library."""
+        return False
 
     def pause_writing(self) -> None:
         super().pause_writing()

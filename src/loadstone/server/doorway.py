@@ -1,16 +1,20 @@
 """What every request passes before its route: the log, the guards, and CORS."""
 
+import asyncio
+import contextlib
 import logging
 import time
 import uuid
 from collections.abc import Callable
+from http import HTTPStatus
 
 from fastapi import Request, Response
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from loadstone.checkpoint import printable
-from loadstone.server.failures import Failure
+from loadstone.server import limits
+from loadstone.server.failures import Failure, failure_of
 from loadstone.server.guards import admits_origin, require_key, require_own_site
 from loadstone.server.routing import path_of
 from loadstone.server.service import Service
@@ -42,24 +46,17 @@ class Doorway:
             self._cors.also_admits = lambda origin: admits_origin(origin, settings)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["root_path"] = self._service.settings.root_path.rstrip("/")
-        http, began, status = Request(scope), time.monotonic(), None
-        identity = http.headers.get("x-request-id", "")[:200] or uuid.uuid4().hex
-
-        async def noting(message: Message) -> None:
-            nonlocal status
-            if message["type"] == "http.response.start":
-                status = message["status"]
-                message = {**message, "headers": [*message["headers"], (b"x-request-id", identity.encode("latin-1"))]}
-            await send(message)
-
+        scope["root_path"] = self._service.settings.root_path
+        http, began = Request(scope), time.monotonic()
+        passage = http.state.passage = _Passage(http, receive, send)
         try:
             if self._guards_site:
                 require_own_site(http, self._service.settings)
         except Failure as failure:
-            await self._refuse(http, failure)(scope, receive, noting)
+            await self._refuse(http, failure)(scope, passage.receive, passage.send)
         else:
-            await self._cors(scope, receive, noting)
+            await self._cors(scope, passage.receive, passage.send)
+        status = passage.status
         if self._service.settings.access_log and not (status == 200 and path_of(http) in _POLLED):
             # Without the query, which may hold a key or a prompt.
             client, took = http.client.host if http.client else "-", time.monotonic() - began
@@ -68,12 +65,48 @@ class Doorway:
             )
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
-        http, app = Request(scope), self._app
+        http = Request(scope)
         try:
             require_key(http, self._service)
-        except Failure as failure:
-            app = self._refuse(http, failure)
-        await app(scope, receive, send)
+            await self._app(scope, receive, send)
+        except Exception as error:
+            if http.state.passage.status:  # Only a broken connection can still tell the client.
+                raise
+            if not isinstance(error, Failure):
+                logger.exception("A request failed.")
+            await self._refuse(http, failure_of(error, self._service.engine))(scope, receive, send)
+
+
+class _Passage:
+    """One request's messages, in and out."""
+
+    def __init__(self, http: Request, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._identity = http.headers.get("x-request-id", "")[:200].strip() or uuid.uuid4().hex
+        self._has_more_body = "content-length" in http.headers or "transfer-encoding" in http.headers
+        self.status: int | None = None
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        self._has_more_body = message.get("more_body", False)
+        return message
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            message = {**message, "headers": [*message["headers"], (b"x-request-id", self._identity.encode("latin-1"))]}
+        elif self._has_more_body and not message.get("more_body") and self.status != HTTPStatus.REQUEST_TIMEOUT:
+            await self._send({**message, "more_body": True})
+            await self._discard_body()
+            message = {"type": message["type"]}
+        await self._send(message)
+
+    async def _discard_body(self) -> None:
+        """If the connection closed while the client was sending, it would see a reset and not the refusal."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(limits.MAX_STALL_SECONDS):
+                while self._has_more_body:
+                    await self.receive()
 
 
 class _Cors(CORSMiddleware):

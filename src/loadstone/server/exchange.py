@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any, Protocol
 
 from fastapi import Request as HttpRequest
@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from loadstone.engine.outputs import RequestOutput
 from loadstone.engine.requests import Request
-from loadstone.errors import LoadstoneError
+from loadstone.errors import LoadstoneError, RequestError
 from loadstone.server import limits
 from loadstone.server.body import json_object, read_body
 from loadstone.server.failures import Failure, failure_of
@@ -53,7 +53,7 @@ class Exchange(Protocol):
         """The stream's last text."""
 
     def close(self) -> None:
-        """Called last, however the reply ends."""
+        """Called last, however the reply ends, unless the client left while this was being made."""
         return
 
 
@@ -62,8 +62,27 @@ async def respond(http: HttpRequest, translate: Callable[[Service, Json], Exchan
     service = service_of(http)
     with service.preparing():
         body = await read_body(http)
-        translated = await service.in_thread(len(body), lambda: translate(service, json_object(body)))
-    return translated if isinstance(translated, Response) else _Reply(service, translated)
+        async with _while_connected(http.receive):
+            translated = await service.in_thread(len(body), lambda: translate(service, json_object(body)))
+            return translated if isinstance(translated, Response) else _Reply(service, translated)
+    raise RequestError("The connection closed before the answer began.")
+
+
+@contextlib.asynccontextmanager
+async def _while_connected(receive: Receive) -> AsyncIterator[None]:
+    """Leaves the block if the client goes. The body has been read, so the only message left is the disconnect."""
+
+    async def watch() -> None:
+        await receive()
+        limit.reschedule(0)
+
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(None) as limit:
+            watching = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watching.cancel()
 
 
 class _Reply(Response):
@@ -77,19 +96,14 @@ class _Reply(Response):
         exchange = self._exchange
         by_token = exchange.stream or exchange.hears_tokens
         with contextlib.closing(exchange), self._service.generating(exchange.requests, by_token) as outputs:
-            replying = self._stream(outputs, send) if exchange.stream else self._whole(outputs, scope, receive, send)
-            sending = asyncio.create_task(replying)
-            # The body has been read, so the only message left to receive is the disconnect.
-            others: list[asyncio.Future[Any]] = [asyncio.ensure_future(receive())]
-            if exchange.ended_early:
-                others.append(asyncio.create_task(outputs.end_on(exchange.ended_early)))
+            reply = self._stream(outputs, send) if exchange.stream else self._whole(outputs, scope, receive, send)
+            ending = exchange.ended_early and asyncio.create_task(outputs.end_on(exchange.ended_early))
             try:
-                await asyncio.wait([sending, others[0]], return_when=asyncio.FIRST_COMPLETED)
-                if sending.done():
-                    sending.result()
+                async with _while_connected(receive):
+                    await reply
             finally:
-                for task in (sending, *others):
-                    task.cancel()
+                if ending:
+                    ending.cancel()
 
     async def _whole(self, outputs: Outputs, scope: Scope, receive: Receive, send: Send) -> None:
         exchange, ordered = self._exchange, []

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import FrameType
@@ -39,6 +40,8 @@ def serve(
     model: EngineSettings, settings: ServerSettings, loading: contextlib.AbstractContextManager[Progress]
 ) -> None:
     """Load the model and answer until Ctrl-C or SIGTERM. The server's own faults are found before a long download."""
+    # Until uvicorn takes over. By default, files would be left behind, and a container's first process would go on.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     tls, grpc = tls_context(settings), grpc_listening(settings)
     with bind_file(settings.uds) if settings.uds else bind(settings.host, settings.port) as sock:
         with loading as progress:
@@ -58,6 +61,7 @@ def grpc_listening(settings: ServerSettings) -> Listening | None:
             raise SettingsError(message) from None
         logger.warning("Only HTTP is served. %s", message)
         return None
+    bind(settings.host, settings.grpc_port, "--grpc-port").close()
     return listening
 
 
@@ -92,11 +96,12 @@ class Server(uvicorn.Server):
             self.grpc_port = await self._others.enter_async_context(self._grpc(service, host, settings.grpc_port))
             logger.info("TGIS's gRPC service is at %s", authority(host, self.grpc_port))
         await super().startup(sockets)
-        if not (self._is_file or self._is_local or settings.api_key):
+        ports = [port for port in (None if self._is_file else self._address[1], self.grpc_port) if port]
+        if ports and not (settings.api_key or host == "localhost" or is_loopback(host.strip("[]"))):
             logger.warning(
-                "The server asks for no key, so anyone who can reach port %d can use it. "
+                "The server asks for no key, so anyone who can reach port %s can use it. "
                 "Set one with --api-key, or keep the server to this machine with --host 127.0.0.1.",
-                self._address[1],
+                " or ".join(map(str, ports)),
             )
         scheme = "https" if self.config.ssl else "http"
         where = f"unix:{self._address}" if self._is_file else f"{scheme}://{authority(*self._address[:2])}"
@@ -123,7 +128,7 @@ class Server(uvicorn.Server):
 
     def _has_work(self) -> bool:
         unsent = (connection.transport.get_write_buffer_size() for connection in self.server_state.connections)
-        return bool(self._service.open_sequences) or any(unsent)
+        return bool(self._service.open_sequences or self._service.in_threads) or any(unsent)
 
     def _hang_up(self) -> None:
         """A client that has stopped sending or reading must not keep the process alive."""

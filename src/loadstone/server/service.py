@@ -6,6 +6,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from http import HTTPStatus
 from typing import TypeVar
@@ -47,7 +48,9 @@ class Service:
         self.open_sequences = 0
         self.being_prepared = 0
         """Requests that are being read or tokenised."""
-        self._large_body_turn = asyncio.Lock()
+        self.in_threads = 0
+        """Requests that have a thread at work, or wait for one."""
+        self._for_large_bodies = ThreadPoolExecutor(1, "loadstone-large-request")
 
     def admits_key(self, key: str | None) -> bool:
         given = (key or "").encode(errors="replace")
@@ -84,14 +87,17 @@ class Service:
 
     async def in_thread(self, body_bytes: int, work: Callable[[], Result]) -> Result:
         """Tokenising takes hundreds of times a text's size in memory, so large bodies take turns."""
-        async with self._large_body_turn if body_bytes > MAX_CONCURRENT_BODY_BYTES else contextlib.nullcontext():
-            return await asyncio.to_thread(work)
+        threads = self._for_large_bodies if body_bytes > MAX_CONCURRENT_BODY_BYTES else None
+        self.in_threads += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+        finally:
+            self.in_threads -= 1
 
     @contextlib.contextmanager
     def generating(self, requests: Sequence[Request], stream: bool) -> Iterator[Outputs]:
         """Leaving the block cancels whatever is left."""
         sequences = sum(request.params.n for request in requests)
-        self.require_working()
         self._require_place(self.open_sequences, sequences)
         if self.settings.enable_log_requests:
             self._log(requests)

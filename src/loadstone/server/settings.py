@@ -76,10 +76,15 @@ class ServerSettings:
         if self.allowed_origins is not None:  # As a browser writes them.
             origins = [origin.strip().rstrip("/").lower() for origin in self.allowed_origins]
             object.__setattr__(self, "allowed_origins", origins)
+        if self.root_path:
+            object.__setattr__(self, "root_path", f"/{self.root_path.strip('/')}".rstrip("/"))
+        if self.grpc_port == self.port != 0 and not self.uds:
+            raise SettingsError(f"grpc_port must differ from the HTTP port, but both are {self.port}.")
         if faults := [fault for name, rule in _RULES.items() if (fault := rule.fault(name, getattr(self, name)))]:
             raise SettingsError("\n".join(faults))
 
 
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]*")
 _RULES: dict[str, Rule] = {
     "port": whole(0, 65535),
     "grpc_port": whole(0, 65535).or_none(),
@@ -87,6 +92,7 @@ _RULES: dict[str, Rule] = {
     "max_concurrent_requests": whole(1),
     "shutdown_timeout": number(0),
     "max_log_len": whole(0).or_none(),
+    "metrics_prefix": Rule("ASCII letters, digits and _, from a letter", lambda name: bool(_NAME.fullmatch(name))),
     "max_input_tokens": whole(1).or_none(),
     "max_new_tokens": whole(1).or_none(),
     "max_best_of": whole(1).or_none(),

@@ -45,7 +45,7 @@ _FLAGS = [
     Flag("--max-concurrent-requests", "N", "most answers running or waiting", whole_number),
     Flag("--hostname", "ADDRESS", f"where to listen (default: {EVERY_ADDRESS})", to="host"),
     Flag("--port", "N", "for HTTP (default: 3000)", whole_number, "-p"),
-    Flag("--grpc-port", "N", "for gRPC (default: 8033)", whole_number),
+    Flag("--grpc-port", "N", "for gRPC (default: 8033 with --model-name, else none)", whole_number),
     Flag("--api-key", "KEY", "ask for this key", repeats=True),
     Flag("--cors-allow-origin", "ORIGIN", "sites", comma_list, repeats=True, join=chained, to="allowed_origins"),
     Flag("--tls-cert-path", "FILE", "serve TLS with this certificate", to="ssl_certfile"),
@@ -97,7 +97,7 @@ _VARIABLES = {
     },
     "HF_HUB_CACHE": "--huggingface-hub-cache",
 }
-_TGIS = {"max_concurrent_requests": 512, "max_new_tokens": 1024}
+_TGIS = {"grpc_port": 8033, "max_concurrent_requests": 512, "max_new_tokens": 1024}
 _TGI = {"max_concurrent_requests": 128, "max_best_of": 2, "max_stop_sequences": 4, "max_top_n_tokens": 5}
 
 
@@ -131,7 +131,6 @@ LAUNCHER = Program(
     {
         "host": EVERY_ADDRESS,
         "port": 3000,
-        "grpc_port": 8033,
         "grpc_is_optional": True,
         "any_model_name": True,
         "generation_config": "vllm",

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 from loadstone.engine.outputs import RequestOutput
 from loadstone.errors import RequestError
@@ -22,7 +23,7 @@ class KoboldState:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self.by_genkey: dict[str, KoboldExchange] = {}
+        self.by_genkey: WeakValueDictionary[str, KoboldExchange] = WeakValueDictionary()
 
     @cached_property
     def default_bans(self) -> list[int]:

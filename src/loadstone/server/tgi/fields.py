@@ -163,4 +163,6 @@ def _sampling_params(service: Service, given: Parameters, stream: bool) -> Sampl
         "include_stop_str_in_output": True,
         "skip_special_tokens": not service.settings.output_special_tokens,
     }
+    if given.best_of > 1:  # With the server's default seed, all would be the same.
+        chosen["seed"] = None
     return SamplingParams(**chosen)

@@ -34,7 +34,7 @@ async def generate(service: Service, call: Message) -> Message:
             async for output in _until(deadline, outputs):
                 heard[output.request_id].append(output)
     wholes = (answer.whole(heard[answer.request.id]) for answer in answers)
-    return await asyncio.to_thread(CLASSES["BatchedGenerationResponse"], responses=wholes)
+    return await service.in_thread(0, lambda: CLASSES["BatchedGenerationResponse"](responses=wholes))
 
 
 async def generate_stream(service: Service, call: Message, send: Send) -> None:

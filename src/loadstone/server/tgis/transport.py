@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import ssl
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
@@ -76,7 +77,7 @@ def _handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         method: Callable[[Service, Message], Awaitable[Message]], takes: str, keyed: bool = True
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
         async def handle(data: bytes, context: _Context) -> bytes:
-            async with _reporting(service, context):
+            async with _reporting(service, context, method.__name__):
                 if keyed:
                     _require_key(service, context)
                 reply: bytes = (await method(service, _parsed(takes, data))).SerializeToString()
@@ -85,7 +86,7 @@ def _handlers(service: Service) -> list[grpc.GenericRpcHandler]:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     async def stream(data: bytes, context: _Context) -> None:
-        async with _reporting(service, context):
+        async with _reporting(service, context, methods.generate_stream.__name__):
             _require_key(service, context)
             call = _parsed("SingleGenerationRequest", data)
             await methods.generate_stream(service, call, lambda message: _send(context, message))
@@ -104,16 +105,23 @@ def _handlers(service: Service) -> list[grpc.GenericRpcHandler]:
 
 
 @contextlib.asynccontextmanager
-async def _reporting(service: Service, context: _Context) -> AsyncIterator[None]:
+async def _reporting(service: Service, context: _Context, name: str) -> AsyncIterator[None]:
+    peer, began, status = printable(context.peer()), time.monotonic(), "left"
     try:
         yield
+        status = "OK"
     except grpc.aio.BaseError:  # The call is over: its client has gone.
         raise
     except Exception as error:
         if not isinstance(error, LoadstoneError):
             logger.exception("A gRPC call failed.")
         failure = failure_of(error, service.engine)
-        await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), str(failure))
+        code = _CODES.get(failure.status, grpc.StatusCode.INTERNAL)
+        status = code.name
+        await context.abort(code, str(failure))
+    finally:
+        if service.settings.access_log and (name, status) != (methods.check_health.__name__, "OK"):
+            logger.info("%s gRPC %s %s %.2f s", peer, name, status, time.monotonic() - began)
 
 
 def _require_key(service: Service, context: _Context) -> None:
