@@ -170,6 +170,18 @@ def test_an_argument_may_refer_to_another(model, name):
     assert calls_of(answer(model, ANSWERS[name], name, tools=tools).choices[0]) == [("paint", RED), ("paint", BLUE)]
 
 
+@pytest.mark.parametrize("name", ["xml", "pythonic"])
+def test_arguments_that_are_written_one_by_one_keep_to_an_odd_schema(model, name):
+    price = {"type": "string", "pattern": r"^[0-9]\$", "maxLength": 2}
+    odd = {"properties": {"$top": price}, "required": ["$top", "z"], "additionalProperties": {"const": 1}}
+    no_thought = {model.engine.tokenizer.convert_tokens_to_ids("[THINK]"): -100}
+    options = arguments_for(name, tools=[function("paint", odd, strict=True)], tool_choice=NAMED, logit_bias=no_thought)
+    ((_, arguments),) = calls_of(model.client.chat.completions.create(**options, seed=1).choices[0])
+    jsonschema.validate(arguments, odd)
+    either = [function("paint", {"anyOf": [PAINT, {"required": ["other"]}]})]
+    assert calls_of(answer(model, ANSWERS[name], name, tools=either, tool_choice=NAMED).choices[0]) == [("paint", RED)]
+
+
 def test_the_old_function_fields(model):
     old = {"tools": None, "functions": [tool["function"] for tool in TOOLS]}
     (choice,) = answer(model, ANSWERS["hermes"], **old).choices
@@ -260,6 +272,7 @@ def test_reasoning_can_be_hidden_switched_off_or_continued(model):
             "'paint' is strict",
         ),
         ({"tools": [function("paint", DATED, strict=True)], "chat_template": TEMPLATES["xml"]}, "format cannot be"),
+        ({"tools": [function("paint", {"oneOf": [PAINT]}, strict=True)], "chat_template": TEMPLATES["xml"]}, "across"),
         ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "no function to call"),
         ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "no tools of its own"),
         ({"tools": TOOLS[1:], "tool_choice": NAMED}, "'paint'.*They are: rest"),

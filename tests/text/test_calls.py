@@ -160,6 +160,8 @@ def test_a_call_that_goes_wrong_is_passed_on_but_not_as_whole(format, text, part
         ({"type": ["string", "null"]}, "null", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
         ({"enum": ["1", "2"]}, "1", "1"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
         ({"$ref": "#/$defs/code"}, "1", "1"),
         ({"anyOf": [{"$ref": "#/properties/a"}, {"type": "integer"}]}, "1", 1),
         ({}, '{"k": 1}', {"k": 1}),
@@ -179,6 +181,13 @@ def test_a_call_may_have_nothing_for_its_arguments(nothing):
 
 def test_later_calls_are_left_out_unless_parallel():
     assert read(CALL + HERMES.write([("other", {})]), HERMES, parallel=False) == ([PAINTED], True)
+
+
+def test_calls_may_end_reasoning_that_is_never_closed():
+    for pieces in (f"<think>Hm.\n{CALL}\n", list(f"<think>Hm.\n{CALL}\n")):
+        assert read(pieces, HERMES, THINK) == ([Thought("Hm."), PAINTED], True)
+    for thought in (f"Hm. {CALL} Or not", f"Hm. {CALL[:-20]}"):
+        assert read(f"<think>{thought}", HERMES, THINK) == ([Thought(thought)], False)
 
 
 def test_a_call_inside_reasoning_is_not_a_call():

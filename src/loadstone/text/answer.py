@@ -60,11 +60,25 @@ class AnswerParser:
                 return
             self.has_thought = True
             yield from scanner.space()
-        end = yield from scanner.until((reasoning.end,), thought.write)
+        trigger = self._calling.format.trigger if self._calling else ""
+        end = yield from scanner.until((reasoning.end, trigger) if trigger else (reasoning.end,), thought.write)
+        if end == trigger:
+            # Qwen's models at times go on to their calls without closing the reasoning. Only the end can tell.
+            pieces: list[str] = []
+            end = yield from scanner.until((reasoning.end,), pieces.append)
+            if end is None and self._is_all_calls("".join(pieces)):
+                thought.close(keep_space=False)
+                scanner.feed("".join(pieces), last=True)
+                return
+            thought.write("".join(pieces))
         thought.close(keep_space=end is None)
         if end:
             scanner.take(len(end))
             yield from scanner.run(_LINE_BREAKS)
+
+    def _is_all_calls(self, text: str) -> bool:
+        trial = AnswerParser(None, self._calling)
+        return not any(isinstance(part, Said) for part in trial.push(text, last=True)) and trial.made_calls
 
     def _read_calls(self, calls: CallReader) -> Reading[None]:
         self._scanner.taken()

@@ -1,5 +1,6 @@
 """Calls that are written as in Python."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ from loadstone.text.calls.rules import Rules
 from loadstone.text.calls.tool import Tool
 from loadstone.text.calls.values import MalformedError, json_text, literal_value, whole_value
 from loadstone.text.scanner import Reading, Scanner
+
+_KEY = re.compile(r"""[^=,()"'\n]*""")  # Schemas have keys that Python has not, such as $top and tags[].
 
 
 class Pythonic:
@@ -41,7 +44,7 @@ class Pythonic:
 def _next_key(scanner: Scanner) -> Reading[str | None]:
     if (yield from skips(scanner, ")")):
         return None
-    if not (key := (yield from bare_name(scanner))):
+    if not (key := (yield from scanner.run(_KEY)).strip()):
         raise MalformedError
     yield from expect(scanner, "=")
     return key

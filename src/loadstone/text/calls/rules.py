@@ -5,13 +5,17 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 
 from loadstone.errors import RequestError
-from loadstone.text.calls.tool import Schema, Tool
+from loadstone.text.calls.tool import COMBINING, Schema, Tool
 
 ANY_TEXT = "/(?s:.*)/"
 # The spacing of templates' tojson, so that the next turn's prompt repeats the call and finds it in the cache.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _MOST_CHARS = 1 << 20
-_NARROWING = ("const", "enum", "$ref", "anyOf", "oneOf", "allOf")
+_NARROWING = ("const", "enum", "$ref", *COMBINING)
+_ACROSS_ARGUMENTS = (
+    *(*COMBINING, "not", "if", "const", "enum", "minProperties", "maxProperties", "patternProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+)
 _LOCAL_REFERENCE = '"$ref": "#'
 
 
@@ -59,6 +63,12 @@ class Rules:
 
     def in_order(self, tool: Tool, items: Sequence[str], separator: str = "") -> str:
         """One item for each of the tool's properties, of which those that are not required may be left out."""
+        if tool.strict and (across := tool.resolved(tool.parameters).keys() & _ACROSS_ARGUMENTS):
+            raise RequestError(
+                f"The tool {tool.name!r:.80} is strict, but this model writes its arguments one by one, so "
+                f"{min(across)} cannot be enforced across them. Leave that out, or set strict to false.",
+                "tools",
+            )
         first = later = '""'
         for key, item in reversed(list(zip(tool.properties, items, strict=True))):
             present, required = self.add(f"{item} {later}"), tool.requires(key)

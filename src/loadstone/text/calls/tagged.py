@@ -42,7 +42,7 @@ class Tagged:
             yield from scanner.takes(self.padding)
             key = "".join(pieces).strip()
             call.arguments(f"{separator}{json_text(key)}: ")
-            yield from self._read_value(scanner, call, tool.types_of(key))
+            yield from self._read_value(scanner, call, tool, key)
             has_more, separator = (yield from self._has_more(scanner)), ", "
         call.arguments("}")
         call.end()
@@ -68,15 +68,15 @@ class Tagged:
         yield from expect(scanner, self.before_key)
         return True
 
-    def _read_value(self, scanner: Scanner, call: CallSink, types: set[str]) -> Reading[None]:
-        if types == {"string"}:
+    def _read_value(self, scanner: Scanner, call: CallSink, tool: Tool, key: str) -> Reading[None]:
+        if tool.types_of(key) == {"string"}:
             call.arguments('"')
             yield from self._take_value(scanner, lambda text: call.arguments(json_text(text)[1:-1]))
             call.arguments('"')
         else:
             pieces: list[str] = []
             yield from self._take_value(scanner, pieces.append)
-            call.arguments(json_text(_typed("".join(pieces), types)))
+            call.arguments(json_text(_typed("".join(pieces), tool, key)))
 
     def _take_value(self, scanner: Scanner, sink: Sink) -> Reading[None]:
         if (end := (yield from scanner.until((self.padding + self.after_value, self.after_value), sink))) is None:
@@ -91,12 +91,13 @@ class Tagged:
         return f"{value} {rules.fixed(self.after_argument)}"
 
 
-def _typed(text: str, types: set[str]) -> Any:
+def _typed(text: str, tool: Tool, key: str) -> Any:
     """A value that is not of a type that the schema allows stays text, for the caller to judge."""
     try:
         value = literal_value(text)
     except MalformedError:
         return text
-    kind = type_name(value)
-    fits = not types or kind in types or (kind in ("integer", "number") and not types.isdisjoint(("integer", "number")))
-    return value if fits and kind != "string" else text
+    kind, types = type_name(value), tool.types_of(key)
+    fits = not types or kind in types or (kind == "integer" and "number" in types)
+    is_whole = kind == "number" and "integer" in types and value.is_integer()
+    return value if (fits or is_whole) and kind != "string" and text not in tool.values_of(key) else text

@@ -46,6 +46,7 @@ def _limited(tool: Tool, key: str, schema: Schema) -> str:
     rule = f"/(?s:.{{{shortest or 0},{longest}}})/"
     if isinstance(pattern := schema.get("pattern"), str):
         inner = re.sub(r"\\.|[/\n]", lambda found: _IN_LARK.get(found[0], found[0]), pattern)
-        before, after = "" if inner.startswith("^") else ANY_TEXT, "" if inner.endswith("$") else ANY_TEXT
-        rule += f" & ({before} /(?:{inner.removeprefix('^').removesuffix('$')})/ {after})"
+        is_closed = re.sub(r"\\.", "_", inner).endswith("$")
+        before, after = "" if inner.startswith("^") else ANY_TEXT, "" if is_closed else ANY_TEXT
+        rule += f" & ({before} /(?:{inner[inner.startswith('^') : len(inner) - is_closed]})/ {after})"
     return f"({rule})"
