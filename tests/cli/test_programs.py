@@ -107,7 +107,8 @@ def test_other_lines_are_not(line):
         (
             "llama-server -fa -m a/m.gguf -c 8192 -np 4 -ngl 99 -t -1 -n -1 -s 7 -fa on --no-mmap --no-mmproj",
             {"max_model_len": 2048, "max_num_seqs": 4, "threads": None, "served_model_name": ["m.gguf"]}
-            | {"request.temperature": 0.8, "request.top_k": 40, "request.seed": 7, "seed": None},
+            | {"request.temperature": 0.8, "request.top_k": 40, "request.seed": 7, "seed": None}
+            | {"request.max_tokens": None},
         ),
         ("llama-server -m m -c 8192 -np 4 -kvu --host a.sock", {"max_model_len": 8192, "uds": "a.sock"}),
         (

@@ -160,7 +160,7 @@ def test_server_flags(words, expected):
         (["m", "--request-defaults.n", "2"], "cannot set n"),
         (["m", "--grpc-port", "8000"], "--grpc-port: grpc_port must differ"),
         (["m", "--metrics-prefix", "a-b"], "--metrics-prefix"),
-        (["m", "--config", "absent.yaml"], "No such file"),
+        (["--config", "absent.yaml"], "No such file"),
     ],
 )
 def test_one_fault_is_one_line(words, message):

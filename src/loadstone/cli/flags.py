@@ -72,6 +72,7 @@ class _Reader(Line):
             entries = entries_of(path)
         except ArgumentTypeError as error:
             self.faults.append(f"--config: {error}.")
+            self.is_whole = False
             return
         for spelled, values in entries.items():
             name, keys = self._split(f"--{spelled.removeprefix('--')}")
@@ -80,6 +81,7 @@ class _Reader(Line):
                 self.faults.append(f"{source}: one file cannot name another. Put their entries together.")
             elif name not in self.command.spellings:
                 self.faults.append(f"There is no flag for {source}. {self._fix(name)}")
+                self.is_whole = False
             else:
                 self._take(*self.command.spellings[name], source, values, keys)
 

@@ -15,7 +15,7 @@ class Line:
         """For each key, its flag, and the name or variable by which that was given."""
         self.faults: list[str] = []
         self.is_whole = True
-        """False once an unknown flag may have taken an operand for its value."""
+        """False once an unknown flag may have taken an operand for its value, or a faulty file may have held one."""
         self._idle: dict[str, list[str]] = defaultdict(list)
 
     def source(self, key: str) -> str | None:

@@ -135,6 +135,7 @@ def load_service(model: EngineSettings, settings: ServerSettings, progress: Prog
         raise SettingsError(f"{clashes[0]!r:.80} names both the model and an adapter. Give the adapter another name.")
     found = Findings()
     engine, report = load_and_report(model, progress, found)
+    engine.requests.index_vocabulary()  # Later, it would hold up every stream.
     return Service(engine, settings, report, stored_layers(found.description) if found.description else {})
 
 

@@ -122,6 +122,7 @@ _FLAGS = [
 def _adjust(line: Line) -> None:
     given = line.given
     drop_if(line, max_model_len=[0], max_num_seqs=[-1], threads=[-1, 0], max_tokens=[-1, -2], request_seed=[-1])
+    given.setdefault("max_tokens", None)  # No limit, where OpenAI's completions have one of 16.
     _name_the_model(line)
     _adjust_sampling(line)
     is_shared_out = not given.pop("kv_unified", False) and line.source("max_model_len") != "--max-model-len"
