@@ -145,3 +145,20 @@ assert answer() == expected
 
 def test_a_forked_child_can_use_a_model_and_drop_one(tiny_folder):
     assert run_program(FORKING, tiny_folder) == (0, "")
+
+
+LARGE_CACHES = """
+import os, psutil
+from loadstone.backends.native.memory import page_bytes, reserve_pages
+from loadstone.model.spec import CacheGroup
+
+group = CacheGroup(layers=1, kv_heads=1, head_size=64)
+half = (psutil.virtual_memory().total + psutil.swap_memory().total) // 2 // page_bytes(group)
+caches = [reserve_pages(group, half) for _ in range(4)]
+if not os.fork():
+    os._exit(0)
+"""
+
+
+def test_caches_that_together_could_outgrow_memory_do_not_prevent_a_fork(tiny_folder):
+    assert run_program(LARGE_CACHES, tiny_folder) == (0, "")

@@ -10,12 +10,14 @@ from loadstone.backends.native import _kernels
 from loadstone.model.spec import Attention, CacheGroup, Experts, FeedForward, ModelSpec
 from loadstone.model.step import StepLimits
 
+_HUGE_PAGE = 2 << 20
 
-def reserve(size: int) -> NDArray[np.uint8]:
-    """Page-aligned zeros that take memory only once they are written."""
-    mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+def reserve(size: int, gap: int = 0) -> NDArray[np.uint8]:
+    """Page-aligned zeros that take memory only once they are written. A `gap` after them gets no huge pages."""
+    mapping = mmap.mmap(-1, max(size, 1) + gap, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # Huge pages are a hint, and only Linux takes it.
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+        mapping.madvise(mmap.MADV_HUGEPAGE, 0, max(size, 1))
     return np.frombuffer(mapping, np.uint8)[:size]
 
 
@@ -26,7 +28,8 @@ def layer_halves(group: CacheGroup) -> int:
 
 def reserve_pages(group: CacheGroup, count: int) -> NDArray[np.uint16]:
     """A row for each page. A page holds all of the group's layers, so memory is touched in one run as pages fill."""
-    return reserve(2 * count * group.layers * layer_halves(group)).view(np.uint16).reshape(count, -1)
+    # Linux joins neighbouring mappings that are alike, and refuses to fork once one of them is larger than memory.
+    return reserve(count * page_bytes(group), gap=_HUGE_PAGE).view(np.uint16).reshape(count, -1)
 
 
 def page_bytes(group: CacheGroup) -> int:
