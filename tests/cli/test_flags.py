@@ -19,7 +19,8 @@ from tests.cli.harness import loadstone, refusal
 def test_every_setting_has_a_flag():
     keys = [flag.key for flag in (*flags_in(ENGINE_SECTIONS), *ADAPTER_FLAGS, REASONING_FLAG)]
     assert sorted(["model", *keys]) == sorted(setting.name for setting in fields(EngineSettings))
-    assert {flag.key for flag in flags_in(SERVER_SECTIONS)} == {setting.name for setting in fields(ServerSettings)}
+    keys = {flag.key for flag in flags_in(SERVER_SECTIONS)} | {"grpc_is_optional"}  # Only the launcher sets that one.
+    assert keys == {setting.name for setting in fields(ServerSettings)}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""One flag for each field of ServerSettings, in vLLM's spelling where it has one."""
+"""Flags for the fields of ServerSettings, in vLLM's spelling where it has one."""
 
 from loadstone.cli.command import Flag
 from loadstone.cli.values import chained, json_object, list_or_word, number, whole_number
@@ -16,7 +16,6 @@ SERVER_SECTIONS = {
         Flag("--uds", "PATH", "listen on this Unix socket instead"),
         Flag("--root-path", "PATH", "the prefix under which a proxy shows the server"),
         Flag("--grpc-port", "N", "also serve TGIS's gRPC service, on this port", whole_number),
-        Flag("--grpc-is-optional", None, "go on without it if grpcio is not installed (default: no)"),
     ],
     "names": [
         Flag("--served-model-name", "NAME", "what clients call the model (default: MODEL)", many=True),
