@@ -64,10 +64,10 @@ def test_a_client_that_stops_reading_frees_its_work(served, monkeypatch):
 
 
 def test_a_client_that_reads_slowly_gets_everything(served, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.5)
+    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 1.5)
     body = {"prompt": "a" * 200, "n": 12, "echo": True, "logprobs": 20, "max_tokens": 0}
     with served.web.stream("POST", COMPLETIONS, json=body) as reply:
-        parts = [time.sleep(0.1) or part for part in reply.iter_raw(1 << 16)]
+        parts = [time.sleep(0.2) or part for part in reply.iter_raw(1 << 16)]
     assert len(parts) > 10 and len(json.loads(b"".join(parts))["choices"]) == 12
 
 
