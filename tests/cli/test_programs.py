@@ -188,7 +188,7 @@ def test_any_line_gives_settings_or_a_refusal(start):
     names = [name for name, (flag, _) in command.spellings.items() if not flag.verdict]
     values = ["", "0", "-1", "2", "0.5", "nan", "1e999", "a=b", "a:1", "{}", '{"a": [1]}', "[1]", "\udc80", "9" * 5000]
     started = 0
-    for name in names:
+    for name in names * 3:
         words = [*found.words, name, *chance.sample(values, chance.choice([0, 1, 1, 1]))]
         variable = chance.choice([*command.variables, "UNRELATED"])
         environment = {variable: chance.choice(values)} if chance.random() < 0.3 else {}
@@ -199,4 +199,4 @@ def test_any_line_gives_settings_or_a_refusal(start):
         else:
             SamplingParams(**taken.server.request_defaults)
             started += 1
-    assert started > len(names) / 5
+    assert started > len(names) / 3
