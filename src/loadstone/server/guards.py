@@ -1,6 +1,7 @@
 """Decides who may use the server: holders of a key, and on a keyless loopback server no other site's page."""
 
 import ipaddress
+from collections.abc import Mapping
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -20,12 +21,17 @@ def require_key(http: Request, service: Service) -> None:
         http.method in ("GET", "HEAD") and (path in _OPEN_TO_GET or path.startswith("/page/static/"))
     ):
         return
-    scheme, _, token = http.headers.get("authorization", "").partition(" ")
-    offered = [token.strip() if scheme.lower() == "bearer" else None, http.headers.get("x-api-key")]
+    offered = offered_keys(http.headers)
     if not any(map(service.admits_key, offered)):
         cause = "The API key is not one of this server's." if any(offered) else "This server needs an API key."
         message = f"{cause} Send the one that it was started with, as the header Authorization: Bearer KEY."
         raise Failure(HTTPStatus.UNAUTHORIZED, message, headers={"WWW-Authenticate": "Bearer"})
+
+
+def offered_keys(headers: Mapping[str, str]) -> tuple[str | None, str | None]:
+    """From HTTP's headers, or gRPC's metadata."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None, headers.get("x-api-key")
 
 
 def require_own_site(http: Request, settings: ServerSettings) -> None:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Mapping
 
 from loadstone.engine.engine import Engine
-from loadstone.engine.outputs import Logprob, Logprobs
 from loadstone.engine.requests import Prompt
 from loadstone.errors import RequestError
 from loadstone.server.service import Service
@@ -50,10 +49,6 @@ def calling(own_names: Mapping[str, str]) -> Iterator[None]:
             error.args = (names.sub(lambda name: own_names.get(name[0], name[0]), str(error)),)
             error.param = own_names[error.param]
         raise
-
-
-def likeliest(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
-    return sorted((each for each in position.items() if each[1].rank <= count), key=lambda each: each[1].rank)
 
 
 def require_listable(chars: int) -> None:

@@ -17,7 +17,7 @@ def chat_logprobs(tokenizer: Tokenizer, answer: CompletionOutput, top: int, as_i
         return {"token": _name(tokenizer, token_id, as_ids), "logprob": _finite(rated), "bytes": data}
 
     content = [
-        {**entry(token_id, position[token_id]), "top_logprobs": [entry(*each) for each in _best(position, top)]}
+        {**entry(token_id, position[token_id]), "top_logprobs": [entry(*each) for each in likeliest(position, top)]}
         for token_id, position in zip(answer.token_ids, answer.logprobs or (), strict=True)
     ]
     return {"content": content}
@@ -38,7 +38,7 @@ def completion_logprobs(
 
     def alternatives(token_id: int, position: Logprobs) -> dict[str, float]:
         by_text: dict[str, float] = {}
-        for other, rated in _best(position, top, also=token_id):
+        for other, rated in likeliest(position, top, also=token_id):
             by_text.setdefault(text(other), _finite(rated))  # Parts of characters all read alike; the best one stays.
         return by_text
 
@@ -54,7 +54,7 @@ def completion_logprobs(
 def prompt_logprobs(token_ids: Sequence[int], positions: Sequence[Logprobs | None], top: int) -> list[Json | None]:
     def entries(token_id: int, position: Logprobs) -> Json:
         # As in vLLM, the prompt's own token comes first.
-        shown = {token_id: position[token_id], **dict(_best(position, top))}
+        shown = {token_id: position[token_id], **dict(likeliest(position, top))}
         return {
             str(other): {"logprob": _finite(rated), "rank": rated.rank, "decoded_token": rated.decoded_token}
             for other, rated in shown.items()
@@ -68,7 +68,7 @@ def _name(tokenizer: Tokenizer, token_id: int, as_id: bool) -> str:
     return f"token_id:{token_id}" if as_id else token_bytes(tokenizer, token_id).decode(errors="replace")
 
 
-def _best(position: Logprobs, count: int, also: int | None = None) -> list[tuple[int, Logprob]]:
+def likeliest(position: Logprobs, count: int, also: int | None = None) -> list[tuple[int, Logprob]]:
     """The likeliest first. A count of -1 means all."""
     ranked = sorted(position.items(), key=lambda item: item[1].rank)
     return [(token_id, rated) for token_id, rated in ranked if count == -1 or rated.rank <= count or token_id == also]

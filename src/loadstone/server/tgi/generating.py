@@ -8,7 +8,7 @@ from loadstone.engine.requests import Request
 from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange
 from loadstone.server.failures import Failure
-from loadstone.server.plain_text import likeliest
+from loadstone.server.openai.logprobs import likeliest
 from loadstone.server.service import Service
 from loadstone.server.tgi.errors import error_body
 from loadstone.server.tgi.fields import GenerateFields, requests_for

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from loadstone.engine.outputs import CompletionOutput, Logprobs, RequestOutput
 from loadstone.engine.requests import Request
-from loadstone.server.plain_text import likeliest
+from loadstone.server.openai.logprobs import likeliest
 from loadstone.server.tgis.messages import CLASSES, Message
 from loadstone.server.wire import Json
 from loadstone.text import TextStream, Tokenizer

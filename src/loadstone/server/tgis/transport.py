@@ -17,6 +17,7 @@ from loadstone.errors import LoadstoneError, RequestError, SettingsError
 from loadstone.server import limits
 from loadstone.server.address import authority
 from loadstone.server.failures import Failure, failure_of
+from loadstone.server.guards import offered_keys
 from loadstone.server.service import Service
 from loadstone.server.settings import ServerSettings
 from loadstone.server.tgis import methods
@@ -126,9 +127,7 @@ async def _reporting(service: Service, context: _Context, name: str) -> AsyncIte
 
 def _require_key(service: Service, context: _Context) -> None:
     metadata = {name: str(value) for name, value in context.invocation_metadata() or ()}
-    scheme, _, token = metadata.get("authorization", "").partition(" ")
-    keys = (token.strip() if scheme.lower() == "bearer" else None, metadata.get("x-api-key"))
-    if not any(map(service.admits_key, keys)):
+    if not any(map(service.admits_key, offered_keys(metadata))):
         message = 'The API key is missing or wrong. Send it in the metadata, as "authorization: Bearer KEY".'
         raise Failure(HTTPStatus.UNAUTHORIZED, message)
 
