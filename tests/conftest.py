@@ -5,8 +5,12 @@ import pytest
 from hypothesis import settings
 from hypothesis.internal.conjecture import providers
 
+from tests.gpu.hardware import ON_GPU
+
 # Or huggingface_hub calls the hub whenever it builds a header, also for a client of a server on loopback.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported, which torch may do.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

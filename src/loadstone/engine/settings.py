@@ -56,6 +56,14 @@ class EngineSettings:
     deepspeed_fp_bits: int | None = None
     kv_cache_dtype: str = "auto"
 
+    backend: str = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+    gpu_memory_utilization: float = 0.9
+    gpu_layers: int | None = None
+    cpu_offload_gb: float | None = None
+    enforce_eager: bool = False
+
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     prefill_workers: int | None = None
@@ -72,11 +80,7 @@ class EngineSettings:
     discovery_timeout: float | None = None
 
     # vLLM's, so that its users' scripts run. None of them is ignored without a word.
-    dtype: str = "auto"
     trust_remote_code: bool = False
-    gpu_memory_utilization: float = 0.9
-    cpu_offload_gb: float = 0
-    enforce_eager: bool = False
     swap_space: float = 4
     disable_log_stats: bool = True
     enable_chunked_prefill: bool = True

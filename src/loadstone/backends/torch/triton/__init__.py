@@ -1,0 +1,1 @@
+"""Triton twins of the modules in `plain`, with the same functions."""

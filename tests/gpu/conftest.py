@@ -1,0 +1,23 @@
+"""These run on the CPU, with Triton's interpreter, unless LOADSTONE_TEST_DEVICE names a GPU, as `make test-gpu` does."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.gpu.hardware import DEVICE, ON_GPU
+
+
+@pytest.fixture
+def place():
+    return torch.device(DEVICE)
+
+
+@pytest.fixture(params=["float32", "float16", *["bfloat16"] * ON_GPU])
+def dtype(request):
+    """The interpreter gets products of bfloat16 wrong."""
+    return getattr(torch, request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(11)
