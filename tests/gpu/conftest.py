@@ -1,4 +1,4 @@
-"""These run on the CPU, with Triton's interpreter, unless LOADSTONE_TEST_DEVICE names a GPU, as `make test-gpu` does."""
+"""These run on the CPU, with Triton's interpreter, unless LOADSTONE_TEST_DEVICE names a GPU."""
 
 import numpy as np
 import pytest
