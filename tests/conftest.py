@@ -11,6 +11,7 @@ from tests.gpu.hardware import ON_GPU
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported, which torch may do.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or a machine's GPU would be chosen in place of the native back end.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

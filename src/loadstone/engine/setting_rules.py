@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from loadstone.backends.choice import device_fault
 from loadstone.checks import FLAG, TEXT, Rule, is_number, is_whole, number, one_of, whole
 from loadstone.cluster.home.settings import ADDRESS, key_fault
 
@@ -83,6 +84,8 @@ def faults_in(values: Mapping[str, Any]) -> list[str]:
 
 
 def _clashes(values: Mapping[str, Any]) -> Iterator[str]:
+    if fault := device_fault(values["backend"], values["device"]):
+        yield fault
     key, ray_address, topology = values["cluster_key"], values["ray_address"], values["topology"]
     if key and ray_address:
         yield (

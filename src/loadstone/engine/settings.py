@@ -4,9 +4,10 @@ import difflib
 import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
+from loadstone.backends.choice import device_named
 from loadstone.checks import plain
 from loadstone.cluster.settings import ClusterSettings, Side
 from loadstone.engine.setting_rules import RULES, faults_in
@@ -17,6 +18,19 @@ logger = logging.getLogger(__name__)
 Location = str | os.PathLike[str]
 
 _NONE_IS_MEANT = ("model", "speculative_config")  # For any other keyword, None stands for the default.
+
+
+class _Default:
+    """Marks a number that the user did not give. Unlike a record of keywords, it stays true through `replace`."""
+
+
+class _DefaultInt(_Default, int): ...
+
+
+class _DefaultFloat(_Default, float): ...
+
+
+_STEPS_ON_A_GPU = {"max_num_seqs": _DefaultInt(256), "max_num_batched_tokens": _DefaultInt(4096)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +58,8 @@ class EngineSettings:
     max_logprobs: int = 20
 
     max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 512
+    max_num_seqs: int = _DefaultInt(64)
+    max_num_batched_tokens: int = _DefaultInt(512)
     enable_prefix_caching: bool = True
     kv_cache_memory_bytes: int | None = None
     memory_gb: float | None = None
@@ -59,7 +73,7 @@ class EngineSettings:
     backend: str = "auto"
     device: str = "auto"
     dtype: str = "auto"
-    gpu_memory_utilization: float = 0.9
+    gpu_memory_utilization: float = _DefaultFloat(0.9)
     gpu_layers: int | None = None
     cpu_offload_gb: float | None = None
     enforce_eager: bool = False
@@ -92,6 +106,7 @@ class EngineSettings:
             object.__setattr__(self, name, plain(getattr(self, name)))
         if faults := faults_in(vars(self)):
             raise SettingsError("\n".join(faults))
+        object.__setattr__(self, "device", device_named(self.device))
 
     @classmethod
     def from_keywords(cls, **given: Any) -> "EngineSettings":
@@ -130,19 +145,33 @@ class EngineSettings:
             Side("decode", decode[0] or 1, decode[1] or stages, decode[2] or ranks),
         )
 
-    def log_those_without_effect(self) -> None:
-        for setting in fields(self):
-            if setting.name in WITHOUT_EFFECT and getattr(self, setting.name) != setting.default:
-                logger.warning("%s has no effect: %s.", setting.name, WITHOUT_EFFECT[setting.name])
+    def is_given(self, name: str) -> bool:
+        """Where the default is not marked, a value that equals it counts as not given."""
+        value, default = getattr(self, name), getattr(EngineSettings(model=self.model), name)
+        return not isinstance(value, _Default) if isinstance(default, _Default) else bool(value != default)
+
+    def for_gpu(self) -> "EngineSettings":
+        """With the larger steps that a GPU wants, where the user did not choose their size."""
+        if self.gpu_memory_utilization == 0:
+            raise SettingsError(
+                "gpu_memory_utilization is 0, which leaves the GPU no memory. Give a share such as 0.9, or device=cpu."
+            )
+        larger: dict[str, Any] = {name: size for name, size in _STEPS_ON_A_GPU.items() if not self.is_given(name)}
+        return replace(self, **larger)
+
+    def log_those_without_effect(self, on_torch: bool = False) -> None:
+        for name, reason in (WITHOUT_EFFECT if on_torch else _ONLY_ON_TORCH | WITHOUT_EFFECT).items():
+            if self.is_given(name) and (name, self.gpu_layers) != ("gpu_layers", 0):
+                logger.warning("%s has no effect: %s.", name, reason)
 
 
 ON_THE_CPU = "the model runs on the CPU"
+_ONLY_ON_TORCH = {
+    "dtype": "on the CPU sums are 32-bit, and quantization and kv_cache_dtype choose the types of weights and cache",
+    **dict.fromkeys(("gpu_memory_utilization", "gpu_layers", "cpu_offload_gb", "enforce_eager"), ON_THE_CPU),
+}
 WITHOUT_EFFECT = {
-    "dtype": "sums are 32-bit, and quantization and kv_cache_dtype choose the types of the weights and the cache",
     "trust_remote_code": "code in a checkpoint is never run",
-    "gpu_memory_utilization": ON_THE_CPU,
-    "cpu_offload_gb": ON_THE_CPU,
-    "enforce_eager": ON_THE_CPU,
     "swap_space": "a sequence that loses its place in the cache is computed again",
     "disable_log_stats": "no statistics are logged",
     "enable_chunked_prefill": "long prompts are always read in chunks, with the same results",

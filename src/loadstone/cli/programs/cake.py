@@ -13,7 +13,7 @@ from loadstone.cli.programs.cake_worker import WORKER_FLAGS, worker_settings
 from loadstone.cli.programs.common import EVERY_ADDRESS, ONLY_TEXT, imitation
 from loadstone.cli.server_flags import SERVER_SECTIONS
 from loadstone.cli.values import number, text_argument, whole_number
-from loadstone.engine.settings import ON_THE_CPU, WITHOUT_EFFECT
+from loadstone.engine.settings import ON_THE_CPU
 
 
 def _address(text: str) -> dict[str, str | int]:
@@ -41,7 +41,7 @@ _FLAGS = [
 ]
 _OTHERS = [
     *no_effect(ON_THE_CPU, "--cpu --device= --expert-offload"),
-    *no_effect(WITHOUT_EFFECT["dtype"], "--dtype="),
+    *no_effect(ON_THE_CPU, "--dtype="),
     *no_effect("the checkpoint names its architecture", "--text-model-arch="),
     *refused(ONLY_TEXT, "Keep cake for this model.", "--model-type=text-model"),
     *refused("the web page has no password of its own", "Use --api-key, which guards the routes too.", "--ui-auth="),

@@ -76,7 +76,7 @@ _OTHERS = [
         "--speculator-name= --speculator-n-candidates=",
     ),
     *no_effect(OWN_GUESSES, "--speculator-max-batch-size="),
-    *no_effect(WITHOUT_EFFECT["dtype"], "--dtype/--dtype-str="),
+    *no_effect(ON_THE_CPU, "--dtype/--dtype-str="),
     *no_effect(WITHOUT_EFFECT["trust_remote_code"], "--trust-remote-code"),
     *no_effect(OWN_LOG, "--json-output --env/-e"),
     *no_effect(NO_TRACES, "--otlp-endpoint= --otlp-service-name= --usage-stats="),
