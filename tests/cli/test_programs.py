@@ -154,9 +154,9 @@ def test_a_key_file_adds_its_keys_and_an_empty_one_is_refused(tmp_path):
         ("aphrodite run m --speculative-model '[ngram]' --quant-llm-fp-bits 6", ["--quant-llm"]),
         ("cake serve m --name n --prompt p", ["--name", "--prompt"]),
         ("cake run m --port 1", ["--port"]),
-        (f"MASTER_PORT=2 DTYPE_STR=float16 MODEL_NAME=m {LAUNCHER}", ["MASTER_PORT", "DTYPE_STR"]),
+        (f"MASTER_PORT=2 FLASH_ATTENTION=true MODEL_NAME=m {LAUNCHER}", ["MASTER_PORT", "FLASH_ATTENTION"]),
         ("LLAMA_ARG_NEW=1 LLAMA_ARG_EMPTY= llama-server -m m -lm mlock", ["LLAMA_ARG_NEW", "-lm"]),
-        ("LLAMA_ARG_N_GPU_LAYERS=99 llama-server -m m -ctk q8_0", ["LLAMA_ARG_N_GPU_LAYERS", "-ctk"]),
+        ("LLAMA_ARG_N_CPU_MOE=9 llama-server -m m -ctk q8_0", ["LLAMA_ARG_N_CPU_MOE", "-ctk"]),
     ],
 )
 def test_what_has_no_effect_is_logged_as_it_was_given(line, named):

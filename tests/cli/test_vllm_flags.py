@@ -87,14 +87,14 @@ def test_a_refused_flag_passes_with_its_harmless_value(words):
 
 def test_flags_without_effect_are_logged_by_reason_and_without_their_values():
     words = "-ep --all2all_backend=x -O3 -cc.mode=3 --admin-key hunter2 --enable-chunked-prefill m"
-    taken = launch(*words.split(), "--gpu-memory-utilization", "0.9", "--multi-step-stream-outputs", "False")
+    taken = launch(*words.split(), "--swap-space", "4", "--multi-step-stream-outputs", "False")
     assert taken.engine == EngineSettings(model="m")
     assert [note.partition(" no effect: ")[0] for note in taken.notes] == [
         "-ep, --all2all-backend have",
         "-O3, -cc, --multi-step-stream-outputs have",
         "--admin-key has",
         "--enable-chunked-prefill has",
-        "--gpu-memory-utilization has",
+        "--swap-space has",
     ]
 
 
@@ -250,5 +250,5 @@ def test_dotted_flags_spell_any_object(value):
 def test_help_lists_what_has_an_effect_and_the_rest_on_request():
     short, full = (help_text(SERVE.command, everything) for everything in (False, True))
     assert "--lora-modules" in short
-    assert not any(name in short for name in ("--block-size", "--enforce-eager", "--headless"))
+    assert not any(name in short for name in ("--block-size", "--swap-space", "--headless"))
     assert all(flag.name in full for flag in PINNED)

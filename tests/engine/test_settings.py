@@ -1,3 +1,6 @@
+import pickle
+from dataclasses import replace
+
 import numpy as np
 import psutil
 import pytest
@@ -39,9 +42,31 @@ def test_a_setting_that_cannot_be_honoured_is_refused(tiny_folder, settings, wor
 
 
 def test_vllms_settings_without_effect_are_reported(tiny_folder, caplog):
-    given = {"dtype": "half", "trust_remote_code": True, "enforce_eager": True, "gpu_memory_utilization": 0.5}
-    LLM(tiny_folder, **given)
-    assert sorted(message.split(" has no effect")[0] for message in caplog.messages) == sorted(given)
+    given = {"dtype": "half", "trust_remote_code": True, "enforce_eager": True, "gpu_memory_utilization": 0.9}
+    LLM(tiny_folder, **given, gpu_layers=9, cpu_offload_gb=80)
+    named = sorted(message.split(" has no effect")[0] for message in caplog.messages)
+    assert named == sorted([*given, "gpu_layers", "cpu_offload_gb"])
+    caplog.clear()
+    EngineSettings(model="m", **given, gpu_layers=9).log_those_without_effect(on_torch=True)
+    EngineSettings(model="m", gpu_layers=0).log_those_without_effect()
+    assert [message.split()[0] for message in caplog.messages] == ["trust_remote_code"]
+
+
+def test_a_gpu_gets_larger_steps_only_where_their_size_is_not_given():
+    def sizes(settings):
+        larger = pickle.loads(pickle.dumps(replace(settings, threads=1))).for_gpu()
+        return [(getattr(larger, name), larger.is_given(name)) for name in ("max_num_batched_tokens", "max_num_seqs")]
+
+    usual = EngineSettings.from_keywords(model="m", max_num_seqs=None)
+    assert sizes(usual) == [(4096, False), (256, False)]
+    assert sizes(EngineSettings(model="m", max_num_batched_tokens=512)) == [(512, True), (256, False)]
+    assert sizes(replace(usual, max_num_seqs=64)) == [(4096, False), (64, True)]
+
+
+def test_no_gpu_memory_is_refused_only_for_a_gpu():
+    settings = EngineSettings(model="m", gpu_memory_utilization=0)
+    with pytest.raises(LoadstoneError, match="leaves the GPU no memory"):
+        settings.for_gpu()
 
 
 def test_vllms_defaults_none_and_numpy_values_are_taken_quietly(tiny_folder, caplog):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from loadstone.backends.choice import DEVICES
 from loadstone.cli.cluster_flags import CLUSTER_FLAGS
 from loadstone.cli.command import Flag, Operand, flags_in, given_among
 from loadstone.cli.speculation_flags import SPECULATION_FLAGS, gather_speculation
@@ -17,11 +18,16 @@ from loadstone.cli.values import (
     token_count,
     whole_number,
 )
-from loadstone.engine.settings import EngineSettings
+from loadstone.engine.settings import STEPS_ON_A_GPU, EngineSettings
 
 MODEL = Operand("model", "a folder, a GGUF file or a hub id")
 
 _NO_EFFECT = "has no effect, and says so"
+
+
+def _step_size(name: str) -> str:
+    return f"default: {getattr(EngineSettings, name)}, or {STEPS_ON_A_GPU[name]} on a GPU"
+
 
 MODEL_SECTIONS = {
     "model": [
@@ -48,11 +54,11 @@ MODEL_SECTIONS = {
             "the context in tokens: 1k is 1000, 1K is 1024, auto or -1 is what fits (default: the model's)",
             context_length,
         ),
-        Flag("--max-num-seqs", "N", f"most answers at once (default: {EngineSettings.max_num_seqs})", whole_number),
+        Flag("--max-num-seqs", "N", f"most answers at once ({_step_size('max_num_seqs')})", whole_number),
         Flag(
             "--max-num-batched-tokens",
             "N",
-            f"most tokens in one step (default: {EngineSettings.max_num_batched_tokens})",
+            f"most tokens in one step ({_step_size('max_num_batched_tokens')})",
             token_count,
         ),
         Flag("--enable-prefix-caching", None, "reuse the work on prompts that start alike (default: yes)"),
@@ -68,15 +74,28 @@ MODEL_SECTIONS = {
         Flag("--deepspeed-fp-bits", "N", "the width for --quantization deepspeedfp", whole_number),
         Flag("--threads", "N", "CPU threads, of each worker if there are any (default: all cores)", whole_number),
     ],
+    "the GPU": [
+        Flag("--device", "NAME", f"{DEVICES} (default: auto, the first GPU that works, else the CPU)"),
+        Flag("--backend", "auto|native|torch", "what computes (default: torch on a GPU, native kernels on the CPU)"),
+        Flag("--dtype", "TYPE", "float16, bfloat16 or float32 (default: auto, by the card and the checkpoint)"),
+        Flag(
+            "--gpu-memory-utilization",
+            "X",
+            f"the share of the GPU's memory to use (default: {EngineSettings.gpu_memory_utilization})",
+            number,
+            aliases=["--device-memory-utilization"],
+        ),
+        Flag("--gpu-layers", "N", "most layers on the GPU; 0 is the CPU (default: all that fit)", whole_number),
+        Flag(
+            "--cpu-offload-gb", "X", "most GiB of weights to run on the CPU if they do not fit (default: any)", number
+        ),
+        Flag("--enforce-eager", None, "capture no CUDA graphs"),
+    ],
     "speculation": SPECULATION_FLAGS,
     "several processes and machines": CLUSTER_FLAGS,
 }
 VLLM_FLAGS = [
-    Flag("--dtype", "TYPE", _NO_EFFECT),
     Flag("--trust-remote-code", None, _NO_EFFECT),
-    Flag("--gpu-memory-utilization", "X", _NO_EFFECT, number, aliases=["--device-memory-utilization"]),
-    Flag("--cpu-offload-gb", "X", _NO_EFFECT, number),
-    Flag("--enforce-eager", None, _NO_EFFECT),
     Flag("--swap-space", "X", _NO_EFFECT, number),
     Flag("--disable-log-stats", None, "no statistics are logged"),
     Flag("--enable-chunked-prefill", None, "long prompts are always read in chunks"),

@@ -62,6 +62,7 @@ class _Reader(Line):
         self._take_operands(operands)
 
     def read_variables(self, environment: Mapping[str, str]) -> None:
+        self.environment = environment
         for variable, name in self.command.variables.items():
             if value := environment.get(variable, "").strip():
                 self._take(*self.command.spellings[name], variable, [value])

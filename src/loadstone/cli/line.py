@@ -1,6 +1,7 @@
 """What a command line gave, and all that is wrong with it."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 from loadstone.cli.command import Command, Flag, Verdict
@@ -13,6 +14,7 @@ class Line:
         self.given: dict[str, Any] = {}
         self.origins: dict[str, tuple[Flag, str]] = {}
         """For each key, its flag, and the name or variable by which that was given."""
+        self.environment: Mapping[str, str] = {}
         self.faults: list[str] = []
         self.is_whole = True
         """False once an unknown flag may have taken an operand for its value, or a faulty file may have held one."""

@@ -30,7 +30,7 @@ class _DefaultInt(_Default, int): ...
 class _DefaultFloat(_Default, float): ...
 
 
-_STEPS_ON_A_GPU = {"max_num_seqs": _DefaultInt(256), "max_num_batched_tokens": _DefaultInt(4096)}
+STEPS_ON_A_GPU = {"max_num_seqs": _DefaultInt(256), "max_num_batched_tokens": _DefaultInt(4096)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +156,7 @@ class EngineSettings:
             raise SettingsError(
                 "gpu_memory_utilization is 0, which leaves the GPU no memory. Give a share such as 0.9, or device=cpu."
             )
-        larger: dict[str, Any] = {name: size for name, size in _STEPS_ON_A_GPU.items() if not self.is_given(name)}
+        larger: dict[str, Any] = {name: size for name, size in STEPS_ON_A_GPU.items() if not self.is_given(name)}
         return replace(self, **larger)
 
     def log_those_without_effect(self, on_torch: bool = False) -> None:
@@ -165,10 +165,10 @@ class EngineSettings:
                 logger.warning("%s has no effect: %s.", name, reason)
 
 
-ON_THE_CPU = "the model runs on the CPU"
+_ON_THE_CPU = "the model runs on the CPU"
 _ONLY_ON_TORCH = {
     "dtype": "on the CPU sums are 32-bit, and quantization and kv_cache_dtype choose the types of weights and cache",
-    **dict.fromkeys(("gpu_memory_utilization", "gpu_layers", "cpu_offload_gb", "enforce_eager"), ON_THE_CPU),
+    **dict.fromkeys(("gpu_memory_utilization", "gpu_layers", "cpu_offload_gb", "enforce_eager"), _ON_THE_CPU),
 }
 WITHOUT_EFFECT = {
     "trust_remote_code": "code in a checkpoint is never run",

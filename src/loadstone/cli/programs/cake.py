@@ -10,10 +10,11 @@ from loadstone.cli.engine_flags import MODEL
 from loadstone.cli.launch import Program
 from loadstone.cli.line import Line
 from loadstone.cli.programs.cake_worker import WORKER_FLAGS, worker_settings
-from loadstone.cli.programs.common import EVERY_ADDRESS, ONLY_TEXT, imitation
+from loadstone.cli.programs.common import EVERY_ADDRESS, ONLY_TEXT, OWN_OFFLOAD, imitation
+from loadstone.cli.programs.devices import cake_device
 from loadstone.cli.server_flags import SERVER_SECTIONS
 from loadstone.cli.values import number, text_argument, whole_number
-from loadstone.engine.settings import ON_THE_CPU
+from loadstone.cluster.home.settings import WorkerSettings
 
 
 def _address(text: str) -> dict[str, str | int]:
@@ -23,6 +24,7 @@ def _address(text: str) -> dict[str, str | int]:
     return {"host": host, "port": whole_number(port)}
 
 
+_DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32"}
 _DISCOVERY = ("min_workers", "discovery_timeout")
 _FLAGS = [
     Flag("--model", "MODEL", MODEL.help),
@@ -36,12 +38,14 @@ _FLAGS = [
     Flag("--top-k", "N", "keep this many of the most likely tokens", whole_number),
     Flag("--repeat-penalty", "X", "above 1, discourage recent tokens", number, to="repetition_penalty"),
     Flag("--repeat-last-n", "N", "how many tokens are recent", whole_number, to="repetition_penalty_range"),
+    Flag("--cpu", None, "use no GPU"),
+    Flag("--device", "N", "the GPU's number, or a name such as mps (default: the first that works)", cake_device),
+    Flag("--dtype", "f16|bf16|f32", "of weights and products on a GPU", lambda text: _DTYPES.get(text, text)),
     *(flag for flag in CLUSTER_FLAGS if flag.key in ("topology", "cluster_key", *_DISCOVERY)),
     *WORKER_FLAGS,
 ]
 _OTHERS = [
-    *no_effect(ON_THE_CPU, "--cpu --device= --expert-offload"),
-    *no_effect(ON_THE_CPU, "--dtype="),
+    *no_effect(OWN_OFFLOAD, "--expert-offload"),
     *no_effect("the checkpoint names its architecture", "--text-model-arch="),
     *refused(ONLY_TEXT, "Keep cake for this model.", "--model-type=text-model"),
     *refused("the web page has no password of its own", "Use --api-key, which guards the routes too.", "--ui-auth="),
@@ -53,6 +57,12 @@ _DEFAULTS = {
     "repetition_penalty": 1.1,
     "repetition_penalty_range": 128,
 }
+
+
+def _worker(line: Line, usual_address: str | None = None) -> WorkerSettings | None:
+    if line.given.pop("cpu", False):  # Which comes before --device, for a master too.
+        line.given["device"], line.origins["device"] = "cpu", line.origins["cpu"]
+    return worker_settings(line, usual_address)
 
 
 def _adjust_master(line: Line) -> None:
@@ -95,13 +105,13 @@ def _adjust(line: Line) -> None:
 
 def _program(name: str, example: str, operands: list[Operand], **defaults: object) -> Program:
     command = imitation(name, _FLAGS, _OTHERS, example, operands, variables={"CAKE_CLUSTER_KEY": "--cluster-key"})
-    return Program(command, _DEFAULTS | defaults, _adjust, worker=worker_settings)
+    return Program(command, _DEFAULTS | defaults, _adjust, worker=_worker)
 
 
 _MODEL, _PROMPT = replace(MODEL, required=False), Operand("prompt", "what to ask", required=False)
 
 CLI = _program("cake-cli", "--model ./model --api 127.0.0.1:8080", [], mode="master", max_tokens=100)
-CLI = replace(CLI, worker=partial(worker_settings, usual_address="127.0.0.1:10128"))
+CLI = replace(CLI, worker=partial(_worker, usual_address="127.0.0.1:10128"))
 MASTER = _program("cake master", "--model ./model --api 127.0.0.1:8080", [], mode="master", max_tokens=2048)
 WORKER = _program("cake worker", "--cluster-key KEY --name laptop", [], mode="worker")
 RUN = _program("cake run", './model "Why is the sky blue?"', [_MODEL, _PROMPT], max_tokens=2048)

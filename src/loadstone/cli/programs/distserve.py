@@ -9,9 +9,9 @@ from loadstone.cli.engine_flags import MODEL
 from loadstone.cli.flags import read_line
 from loadstone.cli.launch import Program
 from loadstone.cli.line import Line
-from loadstone.cli.programs.common import INTERNAL, imitation
-from loadstone.cli.values import choice, whole_number
-from loadstone.engine.settings import ON_THE_CPU, WITHOUT_EFFECT
+from loadstone.cli.programs.common import INTERNAL, OWN_CACHE_SIZE, imitation
+from loadstone.cli.values import choice, number, whole_number
+from loadstone.engine.settings import WITHOUT_EFFECT
 
 _FLAGS = [
     Flag("--model", "MODEL", MODEL.help),
@@ -19,6 +19,7 @@ _FLAGS = [
     Flag("--host", "ADDRESS", "where to listen (default: localhost)"),
     Flag("--port", "N", "0 picks a free one (default: 8000)", whole_number),
     Flag("--seed", "N", "make sampling repeatable (default: 0)", whole_number),
+    Flag("--gpu-memory-utilization", "X", "the share of each GPU's memory to use", number),
     Flag("--decoding-max-batch-size", "N", "most answers at once", whole_number, to="max_num_seqs"),
     Flag("--context-max-tokens-per-batch", "N", "most tokens in one step", whole_number, to="max_num_batched_tokens"),
     *(
@@ -38,7 +39,7 @@ _OTHERS = [
         "both sides are limited by --decoding-max-batch-size and --context-max-tokens-per-batch",
         "--context-max-batch-size= --decoding-max-tokens-per-batch=",
     ),
-    *no_effect(ON_THE_CPU, "--gpu-memory-utilization= --gpu-mem-size-gb="),
+    *no_effect(OWN_CACHE_SIZE, "--gpu-mem-size-gb="),
     *no_effect(
         INTERNAL,
         """--block-size= --max-num-blocks-per-req= --swap-space= --context-sched-policy= --decoding-sched-policy=

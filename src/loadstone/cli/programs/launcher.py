@@ -1,7 +1,9 @@
 """text-generation-launcher, which is the name of both TGI's program and TGIS's. Each flag is also a variable."""
 
+import contextlib
 import ipaddress
 
+from loadstone.backends.cards import UnusableError, find_cards
 from loadstone.cli.command import Flag, no_effect, refused
 from loadstone.cli.engine_flags import MODEL
 from loadstone.cli.launch import Program
@@ -10,16 +12,19 @@ from loadstone.cli.programs.common import (
     EVERY_ADDRESS,
     INTERNAL,
     NO_TRACES,
+    OWN_CACHE_SIZE,
+    OWN_GRAPHS,
     OWN_GUESSES,
     OWN_LINKS,
     OWN_LOG,
     add_entry,
+    drop_if,
     imitation,
     variable_for,
 )
 from loadstone.cli.server_flags import SERVER_SECTIONS
 from loadstone.cli.values import by_name, chained, comma_list, number, whole_number, yes_or_no
-from loadstone.engine.settings import ON_THE_CPU, WITHOUT_EFFECT
+from loadstone.engine.settings import WITHOUT_EFFECT
 
 
 def _adapters(text: str) -> list[tuple[str, str]]:
@@ -33,11 +38,22 @@ _FLAGS = [
     Flag("--revision", "NAME", "the branch, tag or commit on the hub"),
     Flag("--huggingface-hub-cache", "FOLDER", "where downloads are kept", to="download_dir"),
     Flag("--quantize", "METHOD", "quantise float weights as they load, to the nearest width", to="quantization"),
+    Flag("--dtype", "TYPE", "float16, bfloat16 or float32 on a GPU; int8 quantises", aliases=["--dtype-str"]),
+    Flag(
+        "--cuda-memory-fraction",
+        "X",
+        "the share of each GPU's memory to use; 1 leaves that to --gpu-memory-utilization's default",
+        number,
+        "-c",
+        aliases=["--cuda-process-memory-fraction"],
+        to="gpu_memory_utilization",
+    ),
+    Flag("--cuda-graphs", "N,...", "0 turns CUDA graphs off", comma_list),
     Flag("--kv-cache-dtype", "TYPE", "an fp8 type gives the cache 8 bits"),
     Flag("--speculate", "N", "the longest guess of prompt lookup; 0 is off", whole_number, to="num_speculative_tokens"),
     Flag("--num-shard", "N", "workers that share each layer's matrices", whole_number, to="tensor_parallel_size"),
     Flag("--num-gpus", "N", "the same, as TGIS's NUM_GPUS", whole_number),
-    Flag("--sharded", "true|false", "true needs one of those, above 1", yes_or_no),
+    Flag("--sharded", "true|false", "without those, true makes a shard of each GPU", yes_or_no),
     Flag("--rope-scaling", "linear|dynamic", "stretch the context in this way"),
     Flag("--rope-factor", "X", "and by this much", number),
     Flag("--lora-adapters", "ID,NAME=PATH", "adapters", _adapters, repeats=True, join=by_name, to="lora_modules"),
@@ -60,10 +76,10 @@ _FLAGS = [
 ]
 _OTHERS = [
     *no_effect(OWN_LINKS, "--shard-uds-path= --master-addr= --master-port="),
+    *no_effect(OWN_CACHE_SIZE, "--kv-cache-manager-num-gpu-blocks="),
     *no_effect(
-        ON_THE_CPU,
-        """--cuda-memory-fraction= --cuda-process-memory-fraction/-c= --cuda-graphs= --disable-custom-kernels
-        --flash-attention= --paged-attention= --kv-cache-manager-num-gpu-blocks=""",
+        "kernels are chosen for the device, and LOADSTONE_GPU_KERNELS=torch turns Triton's off",
+        "--disable-custom-kernels --flash-attention= --paged-attention=",
     ),
     *no_effect(
         INTERNAL,
@@ -76,7 +92,6 @@ _OTHERS = [
         "--speculator-name= --speculator-n-candidates=",
     ),
     *no_effect(OWN_GUESSES, "--speculator-max-batch-size="),
-    *no_effect(ON_THE_CPU, "--dtype/--dtype-str="),
     *no_effect(WITHOUT_EFFECT["trust_remote_code"], "--trust-remote-code"),
     *no_effect(OWN_LOG, "--json-output --env/-e"),
     *no_effect(NO_TRACES, "--otlp-endpoint= --otlp-service-name= --usage-stats="),
@@ -112,6 +127,7 @@ def _adjust(line: Line) -> None:
     is_tgis = line.source("model") in ("--model-name", "MODEL_NAME")
     for key, value in (_TGIS if is_tgis else _TGI).items():
         given.setdefault(key, value)
+    _adjust_gpus(line)
     _count_shards(line)
     if "g" in given:
         given["grpc_port" if is_tgis else "shutdown_timeout"] = given.pop("g")
@@ -127,6 +143,22 @@ def _adjust(line: Line) -> None:
         add_entry(line, "hf_overrides", "rope_scaling", scaling)
 
 
+def _adjust_gpus(line: Line) -> None:
+    given = line.given
+    if line.source("gpu_memory_utilization") != "--gpu-memory-utilization":
+        drop_if(line, gpu_memory_utilization=[1])  # Their default, within which both leave room to spare.
+    if given.get("dtype") == "int8":
+        del given["dtype"]
+        given.setdefault("quantization", "bitsandbytes")
+    elif given.get("dtype") == "b-float16":  # As the oldest releases of TGI spell it.
+        given["dtype"] = "bfloat16"
+    if "cuda_graphs" in given:
+        if set(given.pop("cuda_graphs")) <= {"0"}:
+            given["enforce_eager"] = True
+        else:
+            line.without_effect(line.source("cuda_graphs"), OWN_GRAPHS)
+
+
 def _count_shards(line: Line) -> None:
     given, key = line.given, "tensor_parallel_size"
     if "num_gpus" in given:
@@ -136,8 +168,11 @@ def _count_shards(line: Line) -> None:
                 f"{line.source('num_gpus')} is {gpus}, but {line.source(key)} is {given[key]}. Keep one."
             )
     sharded = given.pop("sharded", None)
+    if sharded and key not in given:
+        with contextlib.suppress(UnusableError):
+            given[key] = len(find_cards()) or 1
     if sharded and given.get(key, 1) == 1:
-        line.faults.append(f"{line.source('sharded')} is true, but no GPUs are counted. Give a --num-shard above 1.")
+        line.faults.append(f"{line.source('sharded')} is true, which needs several GPUs, or a --num-shard above 1.")
     elif sharded is False and given.get(key, 1) != 1:
         line.without_effect(line.source("sharded"), "the number of shards comes first, as in TGI")
 

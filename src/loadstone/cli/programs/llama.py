@@ -12,6 +12,7 @@ from loadstone.cli.engine_flags import MODEL
 from loadstone.cli.launch import Program
 from loadstone.cli.line import Line
 from loadstone.cli.programs.common import add_entry, drop_if, imitation, variable_for
+from loadstone.cli.programs.devices import LLAMA_GPU_FLAGS, choose_llama_devices
 from loadstone.cli.programs.llama_speed import SPEED_FLAGS, choose_cache_type, choose_drafts
 from loadstone.cli.programs.llama_table import IRREGULAR_VARIABLES, OTHERS
 from loadstone.cli.values import (
@@ -31,7 +32,7 @@ from loadstone.sampling import llama_cpp
 _TYPES: dict[str, Callable[[str], Any]] = {"int": whole_number, "float": number, "bool": yes_or_no, "str": str}
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 _FOR_GPUS = Verdict(
-    "it shares a model among GPUs, not among workers",
+    "a model is shared among workers by other flags",
     "Use --pipeline-parallel-size or --topology for layers, and --tensor-parallel-size for rows.",
 )
 
@@ -94,6 +95,7 @@ _FLAGS = [
     _flag("--kv-unified-per-slot", "N", "slot_context", whole_number, help="the most context for each"),
     _flag("--ubatch-size -ub", "N", "max_num_batched_tokens", whole_number),
     _flag("--threads -t", "N", "threads", whole_number),
+    *LLAMA_GPU_FLAGS,
     *SPEED_FLAGS,
     _flag("--cache-prompt", None, "enable_prefix_caching"),
     _flag("--chat-template --chat-template-file", "TEMPLATE", "chat_template", chat_template),
@@ -142,9 +144,10 @@ def _adjust(line: Line) -> None:
     given.setdefault("max_tokens", None)  # No limit, where OpenAI's completions have one of 16.
     _name_the_model(line)
     _adjust_sampling(line)
+    choose_llama_devices(line)
     choose_drafts(line)
     choose_cache_type(line)
-    if asks_for_several(given) or names_nodes(given):  # Without workers they do nothing, as in llama.cpp without GPUs.
+    if asks_for_several(given) or names_nodes(given):  # Without workers they do nothing, as in llama.cpp with one GPU.
         for source in filter(None, map(line.source, ("--split-mode", "--tensor-split"))):
             line.refuse(source, _FOR_GPUS)
     is_shared_out = not given.pop("kv_unified", False) and line.source("max_model_len") != "--max-model-len"

@@ -7,19 +7,24 @@ from loadstone.cli.programs.common import (
     JOIN_MACHINES,
     LEAVE_IT_OUT,
     ONLY_TEXT,
+    OWN_CACHE_SIZE,
     OWN_GUESSES,
     OWN_LOG,
+    OWN_OFFLOAD,
 )
-from loadstone.engine.settings import ON_THE_CPU
 
 OTHERS = [
     *no_effect(
-        ON_THE_CPU,
-        """--n-gpu-layers/--gpu-layers/-ngl= --device/-dev= --split-mode/-sm= --tensor-split/-ts= --main-gpu/-mg=
-        --override-tensor/-ot= --cpu-moe/-cmoe --n-cpu-moe/-ncmoe= --kv-offload/-kvo/-nkvo --op-offload
-        --fit/-fit=? --fit-target/-fitt= --fit-ctx/-fitc= --backend-sampling/-bs --no-host --n-cpu-ffn/-ncffn=
-        --moe-cache-mib= --moe-cache-cpu-share=""",
+        "one GPU is used, unless --pipeline-parallel-size or --tensor-parallel-size asks for more",
+        "--split-mode/-sm= --tensor-split/-ts=",
     ),
+    *no_effect(
+        OWN_OFFLOAD,
+        """--override-tensor/-ot= --cpu-moe/-cmoe --n-cpu-moe/-ncmoe= --n-cpu-ffn/-ncffn= --moe-cache-mib=
+        --moe-cache-cpu-share= --fit/-fit=?""",
+    ),
+    *no_effect(OWN_CACHE_SIZE, "--fit-target/-fitt= --fit-ctx/-fitc="),
+    *no_effect("a layer's cache and work stay beside its weights", "--kv-offload/-kvo/-nkvo --op-offload"),
     *no_effect(
         INTERNAL,
         """--threads-batch/-tb= --threads-http= --cpu-mask/-C= --cpu-range/-Cr= --cpu-strict= --prio= --poll=
@@ -27,7 +32,8 @@ OTHERS = [
         --swa-full --flash-attn/-fa=? --perf --repack/-nr --defrag-thold/-dt=
         --numa= --warmup --ctx-checkpoints/--swa-checkpoints/-ctxcp= --checkpoint-every-n-tokens/-cpent=
         --cache-ram/-cram= --cache-idle-slots --cache-reuse= --slot-prompt-similarity/-sps= --sleep-idle-seconds=
-        --timeout/-to= --reuse-port --check-tensors --tags= --checkpoint-min-step/-cms= --sse-ping-interval=""",
+        --timeout/-to= --reuse-port --check-tensors --tags= --checkpoint-min-step/-cms= --sse-ping-interval=
+        --backend-sampling/-bs --no-host""",
     ),
     *no_effect(
         "weights are copied into memory, and those beyond --memory-gb are read from their file",

@@ -10,6 +10,7 @@ from loadstone.cli.engine_flags import MODEL, VLLM_FLAGS
 from loadstone.cli.launch import Program
 from loadstone.cli.line import Line
 from loadstone.cli.programs.common import EVERY_ADDRESS, LEAVE_IT_OUT, OWN_SECTIONS, add_entry, drop_if
+from loadstone.cli.programs.devices import gpu_ids, use_only
 from loadstone.cli.programs.vllm_cluster import BACKEND_FLAGS, choose_backend
 from loadstone.cli.programs.vllm_older import OLDER
 from loadstone.cli.programs.vllm_table import PINNED
@@ -20,6 +21,7 @@ _REWRITTEN = [
     Flag("--model", "MODEL", "the same as MODEL"),
     Flag("--config", "FILE", "read flags from this YAML file; those on the line come first"),
     Flag("--hf-token", "TOKEN", "for the hub (default: $HF_TOKEN, or the saved one)", bare=True, to="HF_TOKEN"),
+    Flag("--device-ids", "N,...", "use only these GPUs, given by number or UUID", gpu_ids),
     Flag("--rope-scaling", "JSON", "replace the config's rope_scaling", json_object),
     Flag("--rope-theta", "X", "replace the config's rope_theta", number),
 ]
@@ -48,6 +50,8 @@ def _fall_back_on_lookup(line: Line) -> None:
 def _adjust(line: Line) -> None:
     given = line.given
     drop_if(line, HF_TOKEN=[True])
+    if "device_ids" in given:
+        use_only(line, "device_ids", given.pop("device_ids"))
     choose_backend(line)
     _fall_back_on_lookup(line)
     for key in ("rope_scaling", "rope_theta"):

@@ -10,7 +10,7 @@ from loadstone.cli.programs.common import (
     OWN_LOG,
 )
 from loadstone.cli.speculation_flags import OLDER_DRAFT_FLAGS
-from loadstone.engine.settings import ON_THE_CPU, WITHOUT_EFFECT
+from loadstone.engine.settings import WITHOUT_EFFECT
 
 OLDER = [
     *OLDER_DRAFT_FLAGS,
@@ -32,7 +32,6 @@ OLDER = [
         --max-long-partial-prefills= --lora-extra-vocab-size= --enable-lora-bias --enable-prompt-adapter
         --max-prompt-adapters= --max-prompt-adapter-token=""",
     ),
-    *no_effect(ON_THE_CPU, "--device="),
     *no_effect(WITHOUT_EFFECT["enable_chunked_prefill"], "--no-enable-chunked-prefill --enable-chunked-prefill=?"),
     *no_effect(OWN_LOG, "--log-config-file="),
     *no_effect(ONLY_TEXT, "--disable-mm-preprocessor-cache"),

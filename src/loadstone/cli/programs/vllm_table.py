@@ -9,20 +9,27 @@ from loadstone.cli.programs.common import (
     NO_PLUGINS,
     NO_TRACES,
     ONLY_TEXT,
+    OWN_CACHE_SIZE,
+    OWN_GRAPHS,
     OWN_LOG,
+    OWN_OFFLOAD,
 )
-from loadstone.engine.settings import ON_THE_CPU
 
 PINNED = [
     *vllm_cluster.OTHERS,
     *no_effect(
-        ON_THE_CPU,
-        """--device-ids= --numa-bind --numa-bind-nodes=+ --numa-bind-cpus=+ --num-gpu-blocks-override=
-        --enable-extensible-kv-cache --kv-offloading-size= --kv-offloading-backend= --offload-backend=
-        --cpu-offload-params=+ --offload-group-size= --offload-num-in-group= --offload-prefetch-step=
-        --offload-params=+ --enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph
-        --sleep-preserve-parameter-names=+ --enable-cumem-allocator --enable-nccl-comm-suspend
-        --cudagraph-capture-sizes=+ --max-cudagraph-capture-size= --pt-load-map-location=""",
+        OWN_OFFLOAD,
+        """--offload-backend= --cpu-offload-params=+ --offload-group-size= --offload-num-in-group=
+        --offload-prefetch-step= --offload-params=+""",
+    ),
+    *no_effect(OWN_CACHE_SIZE, "--num-gpu-blocks-override= --enable-extensible-kv-cache"),
+    *no_effect(OWN_GRAPHS, "--cudagraph-capture-sizes=+ --max-cudagraph-capture-size="),
+    *no_effect("a layer's cache stays beside its weights", "--kv-offloading-size= --kv-offloading-backend="),
+    *no_effect("numactl or taskset chooses the processors", "--numa-bind --numa-bind-nodes=+ --numa-bind-cpus=+"),
+    *no_effect(
+        "no route puts a server to sleep",
+        """--enable-sleep-mode --sleep-mode-backend= --sleep-mode-offload-cudagraph
+        --sleep-preserve-parameter-names=+ --enable-cumem-allocator --enable-nccl-comm-suspend""",
     ),
     *no_effect(
         INTERNAL,
@@ -43,7 +50,7 @@ PINNED = [
         --kda-prefill-backend= --kda-decode-backend= --compilation-config/-cc= --attention-config/-ac= --kernel-config=
         --engram-config= --additional-config= --profiler-config= --watchdog-config= --optimization-level/-O=
         -O0/-O1/-O2/-O3 --performance-mode= --jit-monitor-mode= --jit-monitor-verbose --fail-on-environ-validation
-        --enable-flash-late-interaction --ec-manager-config= --encoder-cache-size=""",
+        --enable-flash-late-interaction --ec-manager-config= --encoder-cache-size= --pt-load-map-location=""",
     ),
     *no_effect(
         ONLY_TEXT,
