@@ -42,6 +42,17 @@ class Needs:
         in_windows = sum(window.page * max(pages, min(whole, window.most_pages)) for window in self.windows)
         return in_windows + (self.page - sum(window.page for window in self.windows)) * max(pages, whole)
 
+    def spare(self, memory: int) -> int:
+        """What the cache could have of it."""
+        return memory - self.weights - self.working
+
+    def longest_context(self, cache: int, most: int) -> int:
+        return bisect_right(range(most + 1), cache, key=self.cache) - 1
+
+
+class NoRoomError(CheckpointError):
+    """The model does not fit the device that was chosen, though it may fit another."""
+
 
 def together(parts: Sequence[Needs]) -> Needs:
     """Of several parts of one model."""
@@ -76,12 +87,18 @@ class Plan:
     overflow: Overflow | None = None
     """The weights that stay in their files. They are no part of `needs`."""
 
+    @property
+    def most_bytes(self) -> int:
+        """With the cache full."""
+        needs, capacity = self.needs, self.capacity
+        return needs.weights + needs.working + needs.cache(capacity.max_model_len, capacity.pages)
+
 
 def plan_capacity(
     model: str, needs: Needs, available: int, settings: EngineSettings, share: float = SHARE_OF_SPARE_MEMORY
 ) -> Capacity:
     """The cache may have that `share` of the memory that the model leaves."""
-    spare = available - needs.weights - needs.working
+    spare = needs.spare(available)
     if spare * share < needs.page:
         cause = (
             f"It needs {size(needs.weights)} of memory for weights and {size(needs.working + needs.page)} to work in, "
@@ -101,7 +118,7 @@ def plan_capacity(
     budget = cache_budget(needs, available, context, settings, share)
     if (context_bytes := needs.cache(context)) > budget:
         shortage = f"A context of {context} tokens needs {size(context_bytes)} of cache, but it has {size(budget)}"
-        context = shortened(shortage, bisect_right(range(context), budget, key=needs.cache) - 1, settings)
+        context = shortened(shortage, needs.longest_context(budget, context), settings)
         logger.warning("%s, so the context is %d tokens.", shortage, context)
     return Capacity(pages_within(budget, needs, context), context)
 
@@ -127,8 +144,7 @@ def cache_budget(
     needs: Needs, available: int, context: int, settings: EngineSettings, share: float = SHARE_OF_SPARE_MEMORY
 ) -> int:
     usual = needs.cache(context, _USUAL_CACHE_BYTES // needs.page)
-    spare = available - needs.weights - needs.working
-    return settings.kv_cache_memory_bytes or min(usual, int(spare * share))
+    return settings.kv_cache_memory_bytes or min(usual, int(needs.spare(available) * share))
 
 
 def pages_within(budget: int, needs: Needs, context: int) -> int:

@@ -1,6 +1,6 @@
 """What a model, or a worker's share of it, asks of a machine."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
@@ -21,6 +21,7 @@ from loadstone.model.adapters import Changes
 from loadstone.model.cutting import cut
 from loadstone.model.share import Share, layer_count
 from loadstone.model.spec import CacheGroup, ModelSpec, Weight
+from loadstone.model.stage import StageSpec
 from loadstone.model.step import Piece, Step, StepLimits
 
 PROCESS_BYTES = 150 << 20
@@ -132,11 +133,20 @@ class Demand:
     def _measured(self, share: Share) -> Needs:
         part = cut(self.spec, self.tensors, share)
         spec, adapters = part.spec, [part.adapted(changes) for changes in self.adapters]
-        windows = ((native.page_bytes(group), self._most_pages(group)) for group in spec.cache_groups)
+        weights = native.weight_bytes(part.tensors) + sum(map(native.adapter_bytes, adapters))
+        working = native.working_bytes(spec, self.limits) + native.adapter_working_bytes(adapters, spec, self.limits)
+        return self.needs_of(spec, weights, working, native.page_bytes)
+
+    def natively(self, share: Share) -> Needs:
+        """Of a share in this process."""
+        return self._exact(share)
+
+    def needs_of(self, stage: StageSpec, weights: int, working: int, page_bytes: Callable[[CacheGroup], int]) -> Needs:
+        windows = ((page_bytes(group), self._most_pages(group)) for group in stage.cache_groups)
         return Needs(
-            weights=native.weight_bytes(part.tensors) + sum(map(native.adapter_bytes, adapters)),
-            working=native.working_bytes(spec, self.limits) + native.adapter_working_bytes(adapters, spec, self.limits),
-            page=sum(map(native.page_bytes, spec.cache_groups)),
+            weights=weights,
+            working=working,
+            page=sum(map(page_bytes, stage.cache_groups)),
             context_length=self.spec.context_length,
             context_limit=self.spec.context_limit,
             windows=tuple(Window(page, most) for page, most in windows if most),

@@ -54,14 +54,13 @@ class InProcess:
         draft_bytes: int = 0,
     ) -> None:
         """`draft_bytes` are all that a draft model takes. Of those, `set_aside` are promised to it but still free."""
+        self.settings = settings = fitted_settings(model, settings, set_aside)
         demand = demand_of(model, settings)
         self.plan = plan = plan_within(demand, available_memory() - set_aside, draft_bytes)
         self._spec, self._limits, self._files = model.spec, demand.limits, model.files
         needs, capacity = plan.needs, plan.capacity
-        pages, cache = demand.pages(capacity), needs.cache(capacity.max_model_len, capacity.pages)
-        self._left_in_budget = (
-            plan.available - needs.weights - needs.working - cache if settings.memory_gb else math.inf
-        )
+        pages = demand.pages(capacity)
+        self._left_in_budget = plan.available - plan.most_bytes if settings.memory_gb else math.inf
         self._later_adapters: dict[int, int] = {}
         with reading_weights(model.name, _MORE_MEMORY):
             weights = native.Weights(model.tensors, machine, progress, plan.overflow)
@@ -69,7 +68,8 @@ class InProcess:
             for number, changes in adapters.items():
                 self._model.add_adapter(number, changes, progress)
         self._files.require_unchanged()
-        self.fleet = OneProcess(Lane(LocalExecutor(self._model), pages))
+        executor = LocalExecutor(self._model)
+        self.fleet, self.logits = OneProcess(Lane(executor, pages)), executor.logits
         logger.info(
             "Loaded %s: %s of weights, a context of %d tokens, %s kernels on %d threads.",
             *(printable(model.name), size(needs.weights + (plan.overflow.weight_bytes if plan.overflow else 0))),

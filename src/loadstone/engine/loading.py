@@ -13,7 +13,8 @@ from loadstone.engine.adapters import AdapterLibrary
 from loadstone.engine.capacity import Plan
 from loadstone.engine.demand import new_scheduler
 from loadstone.engine.engine import Engine
-from loadstone.engine.in_process import InProcess, demand_of, fitted_settings
+from loadstone.engine.holding import Beside, device_for, hold
+from loadstone.engine.in_process import demand_of
 from loadstone.engine.inspection import Audited, Findings, audit_adapter, open_and_audit
 from loadstone.engine.requests import RequestMaker
 from loadstone.engine.settings import EngineSettings, Location
@@ -54,8 +55,9 @@ def load_engine(settings: EngineSettings, progress: Progress = no_progress) -> E
 
 
 def load(settings: EngineSettings, progress: Progress = no_progress, found: Findings | None = None) -> Loaded:
-    settings.log_those_without_effect()
     cluster = settings.cluster
+    device = None if cluster else device_for(settings)
+    settings.log_those_without_effect(on_torch=device is not None)
     speculation = speculation_of(settings.speculative_config)
     has_draft = speculation is not None and speculation.model is not None
     machine = native.Machine(1 if cluster and not has_draft else settings.threads)
@@ -64,16 +66,14 @@ def load(settings: EngineSettings, progress: Progress = no_progress, found: Find
 
         opened = open_draft(speculation, settings, progress)
         draft = fit_draft(opened, model := open_and_audit(settings, progress, found), settings)
-        drafting, settings, set_aside = load_draft(draft, machine, progress), draft.target_settings, draft.other_bytes
-        draft_bytes = draft.total_bytes
+        (drafting, beside), settings = load_draft(draft, device, machine, progress), draft.target_settings
     else:
-        model, drafting, set_aside, draft_bytes = open_and_audit(settings, progress, found), None, 0, 0
+        model, drafting, beside = open_and_audit(settings, progress, found), None, Beside()
     speculator = Speculator(speculation, drafting) if speculation else None
     adapters = dict(enumerate(model.adapters.values(), 1))
     if cluster is None:
-        settings = fitted_settings(model, settings, set_aside)
-        holder = InProcess(model, settings, machine, adapters, progress, set_aside, draft_bytes)
-        return _served(model, settings, holder, speculator)
+        holder = hold(model, settings, device, machine, adapters, progress, beside)
+        return _served(model, holder.settings, holder, speculator)
     from loadstone.engine.spreading import Spread
 
     spread = Spread(demand_of(model, settings), cluster, adapters, progress)

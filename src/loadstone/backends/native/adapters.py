@@ -56,7 +56,7 @@ class ResidentAdapter:
     def __init__(self, changes: Changes, sites: Sites, machine: Machine, progress: Progress) -> None:
         for site, change in changes.items():
             require(site in sites.numbers, "an adapter cannot be applied here")
-            require(_fits(site, change), "an adapter's tensors must fit its base's")
+            require_fitting(site, change)
         self._matrices = Matrices(_all_matrices(changes), machine, progress)
         self._vectors: list[NDArray[np.float32]] = []
         by_number: list[_kernels.Change | None] = [None] * len(sites.numbers)
@@ -95,6 +95,10 @@ def _vectors(site: Site, change: Change) -> tuple[Tensor | None, Tensor | None]:
 
 def _all_matrices(changes: Changes) -> list[Tensor]:
     return list(dict.fromkeys(each for site, change in changes.items() for each in _matrices(site, change) if each))
+
+
+def require_fitting(site: Site, change: Change) -> None:
+    require(_fits(site, change), "an adapter's tensors must fit its base's")
 
 
 def _fits(site: Site, change: Change) -> bool:

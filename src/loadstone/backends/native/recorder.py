@@ -44,10 +44,12 @@ class Recorder:
         limits: StepLimits,
         sites: Sites,
         of_encoder: bool = False,
+        values: Values | None = None,
     ) -> None:
+        """Programs that never run at the same time may share their `values`."""
         self.program = _kernels.Program()
         self._sites, self._of_encoder = sites, of_encoder
-        self._weights, self._groups, self._caches, self._values = weights, groups, caches, Values(limits)
+        self._weights, self._groups, self._caches, self._values = weights, groups, caches, values or Values(limits)
         self._turns: dict[Rotary, tuple[Value, Buffer]] = {}
         self._biases: dict[PositionBias, Buffer] = {}
         self._ones: dict[int, Buffer] = {}

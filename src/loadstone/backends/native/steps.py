@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from loadstone.model.spec import CacheGroup
+from loadstone.model.stage import StageSpec
 from loadstone.model.step import Piece, StepLimits, first_page_seen, pages_for
 
 _PIECE_FIELDS = 5
@@ -41,9 +42,16 @@ class Bounds:
     limits: StepLimits
     of_encoder: bool = False
 
+    @classmethod
+    def of(cls, stage: StageSpec, pages: Sequence[int], limits: StepLimits, of_encoder: bool) -> "Bounds":
+        stack = stage.encoder if of_encoder else stage.decoder
+        table = stack.embedding.positions if stack and stack.embedding else None
+        limits = StepLimits(limits.encoder_tokens, 0) if of_encoder else limits
+        return cls(stage.vocab_size, table.shape[0] if table else None, stage.cache_groups, pages, limits, of_encoder)
 
-def lay_out(pieces: Sequence[Piece], bounds: Bounds, spare: LaidOut | None = None) -> LaidOut:
-    """`spare` may be overwritten and returned."""
+
+def lay_out(pieces: Sequence[Piece], bounds: Bounds, spare: LaidOut | None = None, fed: bool = False) -> LaidOut:
+    """`spare` may be overwritten and returned. If the step will be `fed` tokens, negative ids hold their places."""
     token_ids: list[int] = []
     positions: list[int] = []
     output_rows: list[int] = []
@@ -76,7 +84,7 @@ def lay_out(pieces: Sequence[Piece], bounds: Bounds, spare: LaidOut | None = Non
             _check_tables(pieces, index, group, bounds.pages[index])
     if not 0 < rows <= bounds.limits.tokens or len(output_rows) > bounds.limits.outputs:
         raise ValueError(f"a step is empty, or larger than {bounds.limits}")
-    if min(token_ids) < 0 or max(token_ids) >= bounds.vocabulary:
+    if (min(token_ids) < 0 and not fed) or max(token_ids) >= bounds.vocabulary:
         raise ValueError("a token id is outside the vocabulary")
     if bounds.positions and max(positions) >= bounds.positions:
         raise ValueError("a position is outside the model's table of them")

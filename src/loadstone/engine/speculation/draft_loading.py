@@ -1,18 +1,18 @@
 """Checks a draft model against its target, and loads it into the engine's own process."""
 
 import logging
-from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from loadstone.backends import native
 from loadstone.engine.budget import budget_of
 from loadstone.engine.cache_types import cache_type
 from loadstone.engine.capacity import size, wanted_context
 from loadstone.engine.demand import new_scheduler
-from loadstone.engine.executor import LocalExecutor
+from loadstone.engine.holding import Beside, hold
 from loadstone.engine.in_process import InProcess, needs_of
 from loadstone.engine.inspection import Audited, open_and_audit
 from loadstone.engine.settings import EngineSettings
@@ -23,6 +23,9 @@ from loadstone.errors import CheckpointError, Problem, SettingsError
 from loadstone.progress import Progress
 from loadstone.resources import available_memory
 from loadstone.text import Tokenizer
+
+if TYPE_CHECKING:
+    from loadstone.backends.torch.device import Device
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +77,11 @@ def open_draft(
         max_model_len=speculation.max_model_len,
         download_dir=settings.download_dir,
         generation_config="vllm",
+        backend=settings.backend,
+        device=settings.device,
+        dtype=settings.dtype,
+        gpu_memory_utilization=settings.gpu_memory_utilization,
+        enforce_eager=settings.enforce_eager,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=settings.max_num_batched_tokens,
         enable_prefix_caching=settings.enable_prefix_caching,
@@ -99,7 +107,7 @@ def fit_draft(draft: Draft, target: Audited, settings: EngineSettings) -> Fitted
         raise _refusal(model.name, Problem(cause, _FIX))
     if memory_gb and not settings.cluster:
         settings = replace(settings, memory_gb=memory_gb - taken / 1e9)
-    context = bisect_right(range(wanted + 1), cache, key=needs.cache) - 1
+    context = needs.longest_context(cache, wanted)
     logger.info("The draft model takes up to %s, and guesses within a context of %d tokens.", size(taken), context)
     own, relative_size = (
         replace(own, max_model_len=context, kv_cache_memory_bytes=cache),
@@ -110,14 +118,17 @@ def fit_draft(draft: Draft, target: Audited, settings: EngineSettings) -> Fitted
     )
 
 
-def load_draft(draft: FittedDraft, machine: native.Machine, progress: Progress) -> Drafting:
+def load_draft(
+    draft: FittedDraft, device: "Device | None", machine: native.Machine, progress: Progress
+) -> tuple[Drafting, Beside]:
     with _as_the_drafts_faults():
-        spec, holder = draft.model.spec, InProcess(draft.model, draft.settings, machine, {}, progress)
+        spec, holder = draft.model.spec, hold(draft.model, draft.settings, device, machine, {}, progress, Beside())
     (lane,) = holder.fleet.lanes()
-    assert isinstance(lane.executor, LocalExecutor)
-    scheduler, context = partial(new_scheduler, spec, draft.settings, lane), holder.plan.capacity.max_model_len
-    model = DraftModel(lane.executor.logits, scheduler, context, spec.vocab_size, draft.target_vocab_size)
-    return Drafting(model, draft.relative_size)
+    scheduler, context = partial(new_scheduler, spec, holder.settings, lane), holder.plan.capacity.max_model_len
+    model = DraftModel(holder.logits, scheduler, context, spec.vocab_size, draft.target_vocab_size)
+    is_native = isinstance(holder, InProcess)
+    beside = Beside(draft.total_bytes, draft.other_bytes) if is_native else Beside(on_device=holder.plan.most_bytes)
+    return Drafting(model, draft.relative_size), beside
 
 
 @contextmanager
