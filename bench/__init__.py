@@ -1,1 +1,1 @@
-"""Loadstone beside llama.cpp. docs/performance.md has the commands, the method and the figures."""
+"""Loadstone beside other engines. docs/performance.md and docs/gpu.md have the commands, the method and the figures."""

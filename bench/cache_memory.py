@@ -29,7 +29,7 @@ def resident_bytes() -> int:
 
 
 def growth(folder: Path, tokens: int, dtype: str) -> int:
-    llm = LLM(folder, kv_cache_dtype=dtype)
+    llm = LLM(folder, backend="native", kv_cache_dtype=dtype)
     before = resident_bytes()
     prompt = [index % 251 for index in range(tokens - 1)]
     llm.generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=1), use_tqdm=False)

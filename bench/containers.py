@@ -21,7 +21,7 @@ SIZES |= {"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64}
 # getrusage would count the memory of this process too, from before the exec.
 PROGRAM = """
 import sys, loadstone
-loadstone.LLM(sys.argv[1]).generate("Why is the sky blue?")
+loadstone.LLM(sys.argv[1], backend="native").generate("Why is the sky blue?")
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 

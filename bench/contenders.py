@@ -15,8 +15,8 @@ import numpy as np
 
 from bench import limits
 from bench.llama_cpp_peer import Context, Peer
-from bench.work import Costs, Prompts, Work
-from loadstone import LLM, SamplingParams
+from bench.work import Costs, Work, seconds_for
+from loadstone import LLM
 
 OURS, PEER, LIMIT = "Loadstone", "llama.cpp", "limit"
 Rates = dict[str, float]
@@ -41,21 +41,15 @@ class Ours:
     name = OURS
 
     def __init__(self, model: Path, threads: int) -> None:
-        self._llm = LLM(model, threads=threads, speculative_config=None)
+        self._llm = LLM(model, backend="native", threads=threads, speculative_config=None)
         self._vocab_size = len(self._llm.get_tokenizer())
 
     def trials(self, work: Work, _: ExitStack) -> list[Trial]:
         prompts = partial(work.prompts, _rng, self._vocab_size)
         if not work.steps:
-            return [Trial(lambda: self._seconds(prompts(), 0))]
+            return [Trial(lambda: seconds_for(self._llm, prompts(), 0))]
         cached = prompts()
-        return [Trial(partial(self._seconds, cached, work.steps), self._seconds(cached, 0))]
-
-    def _seconds(self, prompts: Prompts, steps: int) -> float:
-        params = SamplingParams(temperature=0, max_tokens=steps + 1, ignore_eos=True)
-        results = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
-        start = min(result.metrics.first_token_time if steps else result.metrics.arrival_time for result in results)
-        return max(result.metrics.finished_time for result in results) - start
+        return [Trial(partial(seconds_for, self._llm, cached, work.steps), seconds_for(self._llm, cached, 0))]
 
 
 class LlamaCpp:

@@ -60,7 +60,7 @@ def compare_answers(name: str, source: str | Path, net: torch.nn.Module, folder:
     tokenizer, texts = transformers.AutoTokenizer.from_pretrained(source), mixed_texts()
     alike = sum(peer_tokens(model, text) == tokenizer.encode(text) for text in texts)
     c.llama_model_free(model)
-    ours = tiny.worst_error(LLM(path, max_model_len=256, threads=1), net, LENGTH)
+    ours = tiny.worst_error(LLM(path, backend="native", max_model_len=256, threads=1), net, LENGTH)
     print(f"| {name} | {ours:.2g} | {theirs:.2g} | {alike} of {len(texts)} |", flush=True)
 
 

@@ -24,7 +24,7 @@ Generate = Callable[[int], list[int]]
 
 
 def loadstone(model: str, prompt: list[int]) -> Generate:
-    llm = LLM(model, enable_prefix_caching=False)
+    llm = LLM(model, backend="native", enable_prefix_caching=False)
 
     def generate(count: int) -> list[int]:
         params = SamplingParams(temperature=0, max_tokens=count, min_tokens=count)

@@ -79,7 +79,7 @@ def peak_memory() -> int:
 
 def decode(settings: dict, tokens: int, turns: int, disk: Callable[[], float], files: set[Path]) -> dict:
     """In a process of its own, so that its memory can be told. The disk drifts, so it is timed around each turn."""
-    process, llm = psutil.Process(), LLM(**settings, speculative_config=None)
+    process, llm = psutil.Process(), LLM(**settings, backend="native", speculative_config=None)
 
     def answer(prompt: range, count: int) -> list[int]:
         params = SamplingParams(temperature=0, max_tokens=count, ignore_eos=True)

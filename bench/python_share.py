@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--speculation", action=argparse.BooleanOptionalAction, default=True)
     given = parser.parse_args()
 
-    llm = LLM(given.model, **({} if given.speculation else {"speculative_config": None}))
+    llm = LLM(given.model, backend="native", **({} if given.speculation else {"speculative_config": None}))
     passes = time_passes()
     print("| streams | sampling | step, ms | outside the pass, ms | share |\n|---|---|---|---|---|")
     for streams in (1, 16):

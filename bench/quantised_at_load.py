@@ -39,7 +39,7 @@ def main() -> int:
             start = time.perf_counter()
             file = peer_quantise(floats, Path(folder, "quantised.gguf"), mix)
             middle = time.perf_counter()
-            LLM(given.model, quantization=name)
+            LLM(given.model, backend="native", quantization=name)
             seconds = f"{time.perf_counter() - middle:.1f} | {middle - start:.1f}"
             theirs = mean_divergence(references, loadstone_logits(file, texts))
             ours = mean_divergence(references, loadstone_logits(given.model, texts, quantization=name))

@@ -2,58 +2,26 @@
 
 import argparse
 import ctypes
-import itertools
-import string
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
-from tokenizers.pre_tokenizers import ByteLevel
 
-HEAD_SIZE, SAMPLE_ROWS = 128, 32
+from bench.shapes import CONTEXT, EPSILON, HEAD_SIZE, SHAPES, Shape, vocabulary
+
+SAMPLE_ROWS = 32
 MIXES = ("Q4_K_M", "Q2_K", "Q8_0", "Q4_0", "Q3_K_M", "Q5_K_M", "Q6_K")
 
 
-@dataclass(frozen=True)
-class Shape:
-    width: int
-    inner: int
-    layers: int
-    kv_heads: int
-    vocab_size: int
-    tied: bool
-
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        width, inner, kv_width = self.width, self.inner, self.kv_heads * HEAD_SIZE
-        layer = {"attn_norm.weight": (width,), "ffn_norm.weight": (width,), "attn_output.weight": (width, width)}
-        for name, rows in (("attn_q", width), ("attn_k", kv_width), ("attn_v", kv_width)):
-            layer |= {f"{name}.weight": (rows, width), f"{name}.bias": (rows,)}
-        layer |= {"ffn_gate.weight": (inner, width), "ffn_up.weight": (inner, width), "ffn_down.weight": (width, inner)}
-        tables = ("token_embd",) if self.tied else ("token_embd", "output")
-        ends = {f"{name}.weight": (self.vocab_size, width) for name in tables} | {"output_norm.weight": (width,)}
-        return ends | {f"blk.{index}.{name}": size for index in range(self.layers) for name, size in layer.items()}
-
-
-SHAPES = {
-    "1.5b": Shape(1536, 8960, 28, 2, 151936, tied=True),
-    "7b": Shape(3584, 18944, 28, 4, 152064, tied=False),
-    "seventh": Shape(1536, 8960, 28 // 7, 2, 151936 // 7, tied=True),  # Long contexts take a seventh of the time.
-}
-
-
 def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
-    """As many tokens and merges as Qwen has, since reading them is part of starting up."""
-    singles = sorted(ByteLevel.alphabet())
-    words = ("".join(word) for length in (2, 3, 4) for word in itertools.product(string.ascii_letters, repeat=length))
-    merged = list(itertools.islice(words, size - len(singles) - 1))
+    tokens, merges = vocabulary(size)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list([*singles, *merged, "<|im_end|>"])
+    writer.add_token_list(tokens)
     writer.add_token_types([gguf.TokenType.NORMAL.value] * (size - 1) + [gguf.TokenType.CONTROL.value])
-    writer.add_token_merges([f"{word[:-1]} {word[-1]}" for word in merged])
+    writer.add_token_merges(list(map(" ".join, merges)))
     writer.add_eos_token_id(size - 1)
     writer.add_add_bos_token(False)
     writer.add_chat_template("{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}assistant:")
@@ -61,13 +29,13 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
 
 def described(path: Path, shape: Shape) -> gguf.GGUFWriter:
     writer = gguf.GGUFWriter(path, "qwen2")
-    writer.add_context_length(32768)
+    writer.add_context_length(CONTEXT)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.inner)
     writer.add_block_count(shape.layers)
     writer.add_head_count(shape.width // HEAD_SIZE)
     writer.add_head_count_kv(shape.kv_heads)
-    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_layer_norm_rms_eps(EPSILON)
     return writer
 
 

@@ -33,7 +33,7 @@ def server(*command: str) -> Iterator[str]:
 
 
 def loadstone_server(*words: str) -> contextlib.AbstractContextManager[str]:
-    return server(sys.executable, "-m", "loadstone", "serve", *words)
+    return server(sys.executable, "-m", "loadstone", "serve", "--backend=native", *words)
 
 
 def _is_ready(url: str) -> bool:

@@ -24,7 +24,7 @@ def through(url: str, requests: int) -> list[float]:
 
 
 def offline(model: str, requests: int) -> list[float]:
-    llm = LLM(model, max_model_len=CONTEXT, max_num_seqs=CLIENTS)
+    llm = LLM(model, backend="native", max_model_len=CONTEXT, max_num_seqs=CLIENTS)
     work = list(jobs(LoadSettings(url="", requests=requests)))
     params = [SamplingParams(temperature=0, max_tokens=job.max_tokens, ignore_eos=True) for job in work]
     llm.generate(WARM_UP.prompt, use_tqdm=False)

@@ -43,6 +43,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     ours = ["-m", "loadstone", "run", arguments.model, QUESTION, "--temperature", "0", "--max-tokens", "16"]
+    ours.append("--backend=native")
     commands = {"llama.cpp": ["-c", PEER_PROGRAM, arguments.model, QUESTION, str(usable_cores())], "Loadstone": ours}
     runs: dict[str, list[tuple[float, int]]] = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as bytecode:
