@@ -29,8 +29,8 @@ class Format:
     factor_offset: float = 0.0
     factor_unit: float = 1.0
     """A factor is (what is stored + offset) * unit. A minimum's is as it is stored."""
-    table: int = 0
-    """The 16 levels, a byte each, lowest first."""
+    table: tuple[int, ...] = ()
+    """The 16 levels, as the bytes of four words."""
     grid_columns: int = 0
     """How many levels a code looks up in the grid."""
     has_signs: bool = False
@@ -40,6 +40,11 @@ class Format:
     def planes(self) -> tuple[int, ...]:
         """The widths into which codes are cut, from their low bits up."""
         return tuple(width for width in (8, 4, 2, 1) if self.bits & width)
+
+    @property
+    def has_small_levels(self) -> bool:
+        """Whether all are below 128."""
+        return not any(word & 0x80808080 for word in self.table) and (self.bits < 8 or self.grid_columns > 0)
 
 
 def _with_grid(bits: int, columns: int, group: int, unit: float) -> Format:
@@ -81,7 +86,7 @@ def format_of(encoding: str) -> Format | None:
     """None if it is not quantised."""
     if encoding in _WITH_TABLES:
         levels = codebook(encoding).astype(int)
-        table = int.from_bytes((levels - levels.min()).astype(np.uint8).tobytes(), "little")
+        table = tuple((levels - levels.min()).astype(np.uint8).view(np.int32).tolist())
         return replace(_WITH_TABLES[encoding], zero=-int(levels.min()), table=table)
     if encoding not in GROUPED_TYPES:
         return _FORMATS.get(encoding)
@@ -95,7 +100,7 @@ def levels_of(encoding: str) -> NDArray[np.uint8] | None:
     """Its table or its grid, with a row for each code."""
     format = format_of(encoding)
     if format and format.table:
-        return np.frombuffer(format.table.to_bytes(16, "little"), np.uint8).reshape(-1, 1)
+        return np.array(format.table, np.int32).view(np.uint8).reshape(-1, 1)
     if not format or not format.grid_columns:
         return None
     if encoding == "TQ1_0":

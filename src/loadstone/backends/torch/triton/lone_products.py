@@ -1,0 +1,100 @@
+"""Products that take each token by itself, in float32 without tensor cores. Memory is their limit."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from loadstone.backends.torch.matrices import Matrix
+from loadstone.backends.torch.triton import unpacking
+from loadstone.backends.torch.triton.operands import ADDEND_NAMES, NO_ADDENDS, Addends, Choices, add, reordered
+
+_ROWS_PER_THREAD = 4
+
+
+def multiply(
+    x: Tensor, matrix: Matrix, out: Tensor, addends: Addends = NO_ADDENDS, choices: Choices | None = None
+) -> None:
+    x, spread = reordered(x, matrix, choices)
+    rows, spans = out.shape[1], -(-matrix.columns // 256)
+    # A matrix with few rows fills the card only if many warps share each row.
+    warps = min(triton.next_power_of_2(spans), 8 if matrix.layout and rows <= 8192 else 4)
+    lanes = 8 if matrix.layout else 32
+    tiles = -(-rows // (_ROWS_PER_THREAD * 32 // lanes))
+    experts, places = (choices.experts, choices.places) if choices else (None, None)
+    _multiply[(len(out) * tiles,)](
+        *(x, x.stride(0), spread, matrix.data, matrix.levels, rows, out, out.stride(0), len(out), experts, places),
+        *addends.arguments(out),
+        *(matrix.layout, matrix.columns, _ROWS_PER_THREAD, lanes, warps),
+        num_warps=warps,
+    )
+
+
+@triton.jit(do_not_specialize=["spread", "rows", "out", "out_stride", "count", "experts", *ADDEND_NAMES])
+def _multiply(
+    x, x_stride, spread, data, grid, rows, out, out_stride, count, experts, places,
+    bias, has_bias, residual, residual_stride, has_residual,
+    LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr,
+):  # fmt: skip
+    """`LANES` threads of each warp share a row, and the others take other rows. Each thread has `DEPTH` rows."""
+    ABREAST: tl.constexpr = 32 // LANES
+    slot, first_row = tl.program_id(0) % count, tl.program_id(0) // count * (DEPTH * ABREAST)
+    place = 0
+    if experts is not None:
+        expert = tl.load(experts + slot)
+        place = tl.load(places + expert, expert >= 0, -1)
+        if place < 0:
+            return
+    thread = tl.arange(0, 32 * WARPS)[None, :]
+    own_rows = first_row + tl.arange(0, DEPTH)[:, None] * ABREAST + thread // LANES % ABREAST
+    own_rows = tl.minimum(own_rows, rows - 1).to(tl.int64) + tl.cast(place, tl.int64) * rows
+    x += (slot // spread).to(tl.int64) * x_stride
+    own_runs = thread // 32 * LANES + thread % LANES
+    if LAYOUT is None:
+        sums = _of_floats(x, data + own_rows * COLUMNS, own_runs, COLUMNS, WARPS * LANES)
+    else:
+        sums = _of_packed(x, data + own_rows * LAYOUT.row_bytes, own_runs, grid, LAYOUT, WARPS * LANES)
+    sums = tl.sum(tl.sum(sums.reshape(DEPTH, WARPS, ABREAST, LANES), 3), 1)
+    outputs = first_row + tl.arange(0, DEPTH)[:, None] * ABREAST + tl.arange(0, ABREAST)[None, :]
+    slot, live = slot.to(tl.int64), outputs < rows
+    sums = add(sums, slot, outputs, live, bias, has_bias, residual, residual_stride, has_residual)
+    tl.store(out + slot * out_stride + outputs, sums, live)
+
+
+@triton.jit
+def _of_floats(x, rows, own_runs, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    RUN: tl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth
+    sums = tl.zeros(rows.shape, tl.float32)
+    for first in range(0, COLUMNS, STEP * RUN):
+        starts = first + own_runs * RUN
+        columns = starts[:, :, None] + tl.arange(0, RUN)[None, None, :]
+        weights = tl.load(rows[:, :, None] + columns, columns < COLUMNS, 0.0).to(tl.float32)
+        sums += tl.sum(weights * _inputs(x, starts, RUN, COLUMNS), 2)
+    return sums
+
+
+@triton.jit
+def _of_packed(x, rows, own_runs, grid, LAYOUT: tl.constexpr, STEP: tl.constexpr):
+    """Levels meet the inputs as they are. Scales, zeros and minimums are applied to each group's sum."""
+    RUNS: tl.constexpr = LAYOUT.padded_columns // 32
+    sums = tl.zeros(rows.shape, tl.float32)
+    for first in range(0, RUNS, STEP):
+        runs = tl.minimum(first + own_runs, RUNS - 1)  # Past the end, the last run meets zeros.
+        levels = unpacking.levels(rows, runs, grid, LAYOUT)
+        scales, zeros, minimums = unpacking.terms(rows, runs, LAYOUT)
+        inputs = _inputs(x, (first + own_runs) * 32, 32, LAYOUT.columns)
+        inputs = inputs.reshape(1, levels.shape[1], levels.shape[2], levels.shape[3])
+        totals = tl.sum(inputs, 3)
+        sums += tl.sum(scales * (tl.sum(levels * inputs, 3) - zeros * totals) + minimums * totals, 2)
+    return sums
+
+
+@triton.jit
+def _inputs(x, starts, COUNT: tl.constexpr, COLUMNS: tl.constexpr):
+    """[1, threads, COUNT] as float32, in loads of 16 bytes."""
+    if COUNT * x.dtype.element_ty.primitive_bitwidth > 128:
+        first, second = _inputs(x, starts, COUNT // 2, COLUMNS), _inputs(x, starts + COUNT // 2, COUNT // 2, COLUMNS)
+        inputs = unpacking.concatenated(first, second)
+    else:
+        columns = starts[:, :, None] + tl.arange(0, COUNT)[None, None, :]
+        inputs = tl.load(x + columns, columns < COLUMNS, 0.0).to(tl.float32)
+    return inputs

@@ -1,0 +1,103 @@
+import importlib
+
+import numpy as np
+import pytest
+import torch
+
+from loadstone.backends.torch.matrices import load_experts, matrix
+from loadstone.backends.torch.plain import experts as plain
+from tests.gpu.weights import assert_near, random_tensor
+
+WIDTH, INNER, ALL = 64, 32, 6
+
+
+@pytest.fixture(params=["plain", "triton"])
+def mix(request):
+    return importlib.import_module(f"loadstone.backends.torch.{request.param}.experts").mix
+
+
+def random_experts(encodings, rng, reordered=False):
+    """`encodings` has those of each expert's gate, up and down."""
+    shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
+    return [
+        [random_tensor(each[role], *shape, rng, reordered and at != 1) for at, each in enumerate(encodings)]
+        for role, shape in enumerate(shapes)
+    ]
+
+
+def expected_mix(x, scores, tensors, active, normalised, first):
+    gates, ups, downs = ([tensor.expected.astype(np.float64) for tensor in role] for role in tensors)
+    result = np.zeros(x.shape)
+    for token, (row, own) in enumerate(zip(x, scores, strict=True)):
+        chosen = np.argsort(-own, kind="stable")[:active]
+        shares = np.exp(own[chosen]) / np.exp(own[chosen] if normalised else own).sum()
+        for expert, share in zip(chosen - first, shares, strict=True):
+            if 0 <= expert < len(ups):
+                gate = gates[expert] @ row
+                result[token] += share * downs[expert] @ (gate * (1 + np.tanh(gate / 2)) / 2 * (ups[expert] @ row))
+    return result
+
+
+def check(mix, tensors, tokens, place, dtype, rng, normalised=True, first=0, size=1.0, scores=None):
+    stack = load_experts(*tensors, place, dtype)
+    for count in tokens:
+        x = torch.tensor(rng.normal(0, size, (count, 2 * WIDTH)), dtype=torch.float32).to(place)[:, WIDTH:]
+        rated = rng.integers(-2, 3, (count, ALL)) if scores is None else np.tile(scores, (count, 1))
+        on_device = torch.tensor(np.hstack([rated, rated + 9]), dtype=torch.float32, device=place)[:, :ALL]
+        result = mix(x, on_device, stack, 3, normalised, first, "silu")
+        expected = expected_mix(x.cpu().double().numpy(), rated, tensors, 3, normalised, first)
+        assert_near(result, expected, dtype, roundings=4)
+
+
+@pytest.mark.parametrize("encoding", ["BF16", "Q4_0"])
+def test_tokens_go_through_their_best_experts(mix, encoding, place, dtype, rng):
+    check(mix, random_experts([[encoding] * 3] * ALL, rng), [0, 1, 7], place, dtype, rng)
+
+
+def test_a_rank_adds_only_its_own_experts(mix, place, rng):
+    tensors = random_experts([["BF16"] * 3] * 2, rng)
+    check(mix, tensors, [2, 9], place, torch.float32, rng, normalised=False, first=3)
+    check(mix, tensors, [1, 9], place, torch.float32, rng, first=3, scores=[2, 2, 2, 1, 1, 1])
+
+
+def test_a_long_prompt_may_crowd_a_few_experts(mix, place, rng, monkeypatch):
+    monkeypatch.setattr(matrix, "CHUNK_VALUES", 192 * 3 * INNER)
+    tensors = random_experts([["BF16"] * 3] * 3, rng)
+    check(mix, tensors, [194], place, torch.float16, rng, scores=[1, -9, 0, -9, -9, 2])
+
+
+def test_experts_may_differ_in_encoding_and_column_order(mix, place, rng):
+    grouped = "INT4_G32_F16"
+    mixed = random_experts([["Q4_0", "BF16", "BF16"], ["BF16"] * 3, ["Q4_0"] * 3], rng)
+    for tensors in (mixed, random_experts([[grouped] * 3] * 3, rng, reordered=True)):
+        check(mix, tensors, [1, 6], place, torch.float16, rng, scores=[1, 2, 0, -1, -1, -1])
+
+
+def test_float16_has_the_range_of_float32(mix, place, rng):
+    check(mix, random_experts([["BF16"] * 3] * ALL, rng), [1, 6], place, torch.float16, rng, size=1e6)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("tokens", [2, 6])
+def test_a_score_that_is_not_a_number_spoils_its_own_token_alone(mix, tokens, place, rng):
+    stack = load_experts(*random_experts([["BF16"] * 3] * ALL, rng), place, torch.float16)
+    x, scores = (torch.tensor(rng.normal(size=(tokens, n)), dtype=torch.float32).to(place) for n in (WIDTH, ALL))
+    sound = mix(x, scores, stack, 3, False, 0, "silu")
+    for spoilt in (slice(4, 5), slice(None)):
+        scores[0, spoilt] = torch.nan
+        result = mix(x, scores, stack, 3, False, 0, "silu")
+        assert result[0].isnan().all()
+        assert_near(result[1:], sound[1:].cpu().numpy(), torch.float16)
+
+
+def test_what_plain_torch_says_can_be_captured_never_waits_for_the_device(rng):
+    stack = load_experts(*random_experts([["INT4_G32_F16"] * 3] * 3, rng, True), torch.device("meta"), torch.float16)
+
+    def run(tokens):
+        x, scores = (torch.empty((tokens, columns), device="meta") for columns in (WIDTH, ALL))
+        return plain.mix(x, scores, stack, 3, True, 0, "silu")
+
+    most = max(tokens for tokens in range(100) if stack.can_be_captured("plain", tokens))
+    assert run(most).shape == (most, WIDTH)
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        run(most + 1)
