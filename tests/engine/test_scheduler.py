@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given, settings
@@ -46,7 +47,7 @@ class Simulation:
         self.capacities, self.limits, self.most, self.caching = capacities, limits, most, caching
         self.groups, self.long_after, self.shape, self.random = groups, long_after, shape, random.Random(0)
         self.asked, self.computed, self.encoded, self.copied, self.removed = {}, 0, [], 0, set()
-        self.most_guesses = 0
+        self.most_guesses, self.runs_ahead = 0, False
         self.form()
 
     def form(self):
@@ -79,8 +80,31 @@ class Simulation:
         # Only a move may be overtaken.
         job = next(each for each in self.jobs if each is job or (each.lane is job.lane and isinstance(each, Run)))
         self.jobs.remove(job)
+        if self.runs_ahead and not job.batch.guesses and (ahead := self.dispatcher.run_ahead_of(job)):
+            self._overlap(job, ahead)
+            return
         (self._run if isinstance(job, Run) else self._move)(job)
         self.dispatcher.finish(job)
+
+    def _overlap(self, run, ahead):
+        """Now and then there is no memory for the second step."""
+        owners = [
+            it for it, piece in zip(run.batch.sequences, run.batch.pieces, strict=True) for _ in range(piece.outputs)
+        ]
+        self._run(run)
+        self.dispatcher.finish(run)
+        batch = ahead.batch
+        for index, (sequence, piece) in enumerate(zip(batch.sequences, batch.pieces, strict=True)):
+            if (token := piece.token_ids[0]) < 0:
+                assert owners[~token] is sequence and sequence not in owners[~token + 1 :]
+                batch.pieces[index] = replace(piece, token_ids=(int(sequence.tokens[-1]),))
+        batch.asks = [ask for ask in batch.settle() if ask]
+        if self.random.random() < 0.02:
+            self.dispatcher.scheduler(run.lane).shrink(batch)
+        elif batch.pieces:
+            self._check(ahead)
+            self.dispatcher.begin(ahead)
+            self.jobs.append(ahead)
 
     def _guess(self, run):
         """The token after position p is p % 3, and a tenth of the guesses at it are wrong."""
@@ -176,7 +200,7 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=400)
 @given(
     events=st.lists(EVENTS, min_size=4, max_size=14),
     groups=st.sampled_from(
@@ -188,13 +212,16 @@ EVENTS = st.one_of(
     most=st.integers(1, 8),
     caching=st.booleans(),
     shape=st.sampled_from([ONE_LANE, PIPELINE, SPLIT, MANY]),
+    runs_ahead=st.booleans(),
     most_guesses=st.sampled_from([0, 3, 40]),
 )
 def test_every_sequence_reads_its_own_prefix_and_finishes(
-    events, groups, spare_pages, long_after, limits, most, caching, shape, most_guesses
+    events, groups, spare_pages, long_after, limits, most, caching, shape, runs_ahead, most_guesses
 ):
     capacities = [spare_pages + min(5, most_pages_in_window(group.window or 999, limits.tokens)) for group in groups]
+    shape = ONE_LANE if runs_ahead else shape
     simulation = Simulation(capacities, limits, most, caching, groups, long_after, shape)
+    simulation.runs_ahead = runs_ahead
     sequences, cancelled, simulation.most_guesses = [], set(), most_guesses
     for kind, *details in events:
         if kind == "add":

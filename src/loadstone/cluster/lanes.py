@@ -1,6 +1,6 @@
 """All that the engine knows of where steps run, be that one process or many."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
@@ -24,7 +24,11 @@ class WorkerLost(GenerationError):
 
 
 class Unavailable(GenerationError):
-    """The model cannot run until a node returns. The message names it."""
+    """The model cannot run until a node returns, or cannot run in this process. The message says which."""
+
+
+class OutOfMemory(GenerationError):
+    """A device had no room for a step, of which nothing counts. The message names the device."""
 
 
 class Executor(Protocol):
@@ -34,6 +38,7 @@ class Executor(Protocol):
         """An answer for each of the step's outputs. None, if it was interrupted, comes only in a future that is done.
 
         Futures are finished in order. All that are open fail with WorkerLost when any worker of the fleet is lost.
+        OutOfMemory is raised here or not at all: once there is a future, the step's pages count as written.
         """
 
     def set_interrupted(self, interrupted: bool) -> None:
@@ -41,6 +46,19 @@ class Executor(Protocol):
 
     def pull(self, source: "Executor", pages: PagePairs) -> Future[None]:
         """Copy pages that finished steps of `source` have written. Later steps need not wait for the copy."""
+
+
+class Overlap(Protocol):
+    """`submit` in two halves, so that a pass can start before the step ahead of it is answered.
+
+    Either half may raise OutOfMemory. Only `start` may wait for the device, for a token that the host must choose.
+    """
+
+    def start(self, step: Step) -> bool:
+        """Returns False if it was interrupted. A token id `~n` stands for answer `n` of the latest `sample`."""
+
+    def sample(self, asks: Sequence[Ask | None]) -> Callable[[], list[Answer]]:
+        """Of the latest pass. The function waits for the answers. A row that is asked nothing has none."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +73,8 @@ class Lane:
     """How many steps it works on at once."""
     lost_adapters: frozenset[int] = frozenset()
     """Their files have changed or gone, so they could not be loaded again. No step may name one."""
+    overlap: Overlap | None = None
+    """If set, it takes the steps in place of the executor. Only a fleet's sole lane may have one."""
 
 
 class Fleet(Protocol):

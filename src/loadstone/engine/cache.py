@@ -74,13 +74,14 @@ class Cache:
         return True
 
     def reserve(self, sequence: Sequence, end: int, spare: int = 0) -> bool:
-        """Hold pages for guessed tokens, up to `end`, if `spare` are then left in each group."""
+        """Hold pages for tokens that it does not have yet, up to `end`, if `spare` are then left in each group."""
         held = [(group.pool, table) for group, table in self._held(sequence) if not group.shape.of_encoder]
         short = [(pool, table, count) for pool, table in held if (count := pages_for(end) - len(table)) > 0]
         if any(pool.free < count + spare for pool, _, count in short):
             return False
         for pool, table, count in short:
             table.extend(pool.take() for _ in range(count))
+        sequence.paged = max(sequence.paged, PAGE_TOKENS * pages_for(end))
         return True
 
     def tables_up_to(self, sequence: Sequence, end: int) -> tuple[tuple[int, ...], ...]:

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from loadstone.cluster.lanes import Lane, PagePairs
+from loadstone.engine.batch import Batch
 from loadstone.engine.pages import PagePool
-from loadstone.engine.scheduler import Batch, Queue, Scheduler
+from loadstone.engine.scheduler import Queue, Scheduler
 from loadstone.engine.sequence import Sequence
 
 
@@ -101,6 +102,11 @@ class Dispatcher:
             if station.runs < lane.depth and (batch := station.scheduler.schedule()).pieces:
                 return Run(lane, batch)
         return self._next_move()  # Preemption may have made room.
+
+    def run_ahead_of(self, run: Run) -> Run | None:
+        """The next, while that one is open. Call `begin` only when that one is finished and this one is settled."""
+        batch = self.scheduler(run.lane).schedule(ahead_of=run.batch)
+        return Run(run.lane, batch) if batch.pieces else None
 
     def begin(self, job: Job) -> None:
         """A run's pages count as written from here on, since whatever reads or reuses them comes after it."""

@@ -1,6 +1,7 @@
 """The loop that serves all requests together, in a thread that exists only while there is work."""
 
 import logging
+import math
 import queue
 import threading
 import time
@@ -10,12 +11,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from loadstone.backends.native import FileFault
-from loadstone.cluster.lanes import Fleet, Lane, Unavailable, WorkerLost
+from loadstone.cluster.lanes import Fleet, Lane, OutOfMemory, Overlap, Unavailable, WorkerLost
 from loadstone.engine import lifetime
+from loadstone.engine.batch import Batch
 from loadstone.engine.dispatcher import Dispatcher, Job, Move, Run
 from loadstone.engine.generation import Generation, Listener
 from loadstone.engine.requests import Request, RequestMaker
-from loadstone.engine.scheduler import Batch, Scheduler
+from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.settings import EngineSettings
 from loadstone.engine.speculation.guess import Guess
@@ -31,6 +33,8 @@ _ADAPTER_LOST = (
     "The workers were loaded anew, and this adapter's files have changed or gone since they were first read. "
     "Restart the server, or in Python pass load_inplace=True."
 )
+_MORE_ROOM = "End other programs that use it, or lower gpu_memory_utilization, which leaves more room beside the cache."
+_SECONDS_BETWEEN_WARNINGS = 600
 
 Observer = Callable[[Batch, list[tuple[Generation, Sequence]]], None]
 """Called in the engine's thread after each step, with an answer for each token that it gained."""
@@ -56,7 +60,7 @@ class Engine:
         self.observer: Observer | None = None
         self.fleet, self._new_scheduler, self.speculator = fleet, new_scheduler, speculator
         self._failure: GenerationError | None = None
-        self._earlier_preemptions = 0
+        self._earlier_preemptions, self._warned = 0, -math.inf
         self._start_afresh(fleet.lanes())
         lifetime.attend(self)
 
@@ -71,6 +75,7 @@ class Engine:
         self._arrived: list[Generation] = []
         self._dropped: deque[Generation] = deque()
         self._in_step: list[Request] = []
+        self._awaited: tuple[Run, Callable[[], list[Answer]]] | None = None  # The open step of a lane that overlaps.
 
     @property
     def failure(self) -> GenerationError | None:
@@ -182,8 +187,14 @@ class Engine:
         elif lanes[0].lost_adapters and (orphans := self._without_their_adapters()):
             for sequence in orphans:
                 self._fail(sequence.request, GenerationError(_ADAPTER_LOST))
-        elif job := self.dispatcher.next_job():
-            self._start(job)
+        elif job := self._run_ahead_of(self._awaited[0]) if self._awaited else self.dispatcher.next_job():
+            try:
+                self._start(job)
+            except OutOfMemory as shortage:
+                assert isinstance(job, Run), "a move only fills pages that exist"
+                self._back_off(job, shortage)
+        elif self._awaited:
+            self._hear_awaited()
         else:
             self._hear(self._news.get())
         self._hear_all()
@@ -193,7 +204,7 @@ class Engine:
             self._hear(self._news.get())
 
     def _replace_lanes(self, lanes: tuple[Lane, ...]) -> None:
-        sequences = self.dispatcher.abandon()
+        sequences, self._awaited = self.dispatcher.abandon(), None
         if self.speculator:
             self.speculator.forget_steps()
         self._earlier_preemptions += self.dispatcher.preemptions
@@ -218,12 +229,17 @@ class Engine:
         if isinstance(job, Move):
             self._note_time([job.sequence], "migration_start_time")
             future = job.lane.executor.pull(job.source.executor, job.pages)
+        elif job.lane.overlap:
+            self._start_overlapping(job, job.lane.overlap)
+            return
         else:
             if job.lane.role == "decode":
                 self._note_time(job.batch.sequences, "decoding_start_time")
             if self.speculator:
                 self.speculator.extend(job, self.dispatcher.scheduler(job.lane))
-            future = self._submit(job)
+            self._enter_step(job)
+            future = job.lane.executor.submit(job.batch.step, job.batch.asks)
+            self._in_step = []
             if future.done() and future.result() is None:
                 if self.speculator:
                     self.speculator.forget_steps()
@@ -234,13 +250,53 @@ class Engine:
         else:
             future.add_done_callback(lambda done: self._news.put((job, done)))
 
-    def _submit(self, run: Run) -> Future[list[Answer] | None]:
+    def _enter_step(self, run: Run) -> None:
         run.lane.executor.set_interrupted(False)
         self._in_step = [sequence.request for sequence in run.batch.sequences]
         self._interrupt_if_unwanted()
-        future = run.lane.executor.submit(run.batch.step, run.batch.asks)
+
+    def _run_ahead_of(self, run: Run) -> Run | None:
+        """After guesses, nobody knows yet where the next step begins."""
+        waits = run.batch.guesses or (self.speculator and self.speculator.wants_tokens)
+        return None if waits else self.dispatcher.run_ahead_of(run)
+
+    def _start_overlapping(self, run: Run, overlap: Overlap) -> None:
+        """The step before is delivered while this one's pass runs, and only then is this one's sampling enqueued."""
+        batch, scheduler = run.batch, self.dispatcher.scheduler(run.lane)
+        if self.speculator and not batch.is_ahead:
+            self.speculator.extend(run, scheduler)
+        self._enter_step(run)
+        has_started = overlap.start(batch.step)
         self._in_step = []
-        return future
+        self._hear_awaited()
+        asks = batch.settle() if batch.is_ahead else batch.asks
+        if has_started and batch.pieces:
+            self._awaited = run, overlap.sample(asks)
+            if self.speculator and batch.is_ahead:
+                self.speculator.extend(run, scheduler)
+            self.dispatcher.begin(run)
+        elif self.speculator:
+            self.speculator.forget_steps()
+
+    def _hear_awaited(self) -> None:
+        if self._awaited:
+            (run, answers), self._awaited = self._awaited, None
+            self._deliver(run, answers())
+            self.dispatcher.finish(run)
+
+    def _back_off(self, run: Run, shortage: OutOfMemory) -> None:
+        """The step never began, so it left no trace. One that ran ahead may not have been needed, and fails nobody."""
+        self._in_step = []
+        self._hear_awaited()
+        if self.speculator:
+            self.speculator.forget_steps()
+        self.dispatcher.scheduler(run.lane).shrink(run.batch)
+        if time.monotonic() - self._warned > _SECONDS_BETWEEN_WARNINGS:
+            self._warned = time.monotonic()
+            logger.warning("%s Steps are smaller while that lasts, and some requests wait. %s", shortage, _MORE_ROOM)
+        if run.batch.tokens == 1 and not run.batch.is_ahead:
+            cause = f"{shortage} There is no room for even the smallest step of this request."
+            self._fail(run.batch.sequences[0].request, GenerationError(f"{cause} {_MORE_ROOM}"))
 
     def _hear(self, news: tuple[Job, Future[Any]] | None) -> None:
         if news is None or news[0] not in self.dispatcher.open_jobs:

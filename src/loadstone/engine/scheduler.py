@@ -3,57 +3,16 @@
 import math
 import time
 from collections import OrderedDict
-from dataclasses import dataclass, field
 
+from loadstone.engine.batch import Batch
 from loadstone.engine.cache import Cache
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculation.guess import Guess
-from loadstone.model.step import PAGE_TOKENS, Piece, Step, StepLimits
-from loadstone.sampling.draw import Ask
+from loadstone.model.step import PAGE_TOKENS, Piece, StepLimits
 
 Queue = OrderedDict[Sequence, None]
 
-
-@dataclass(slots=True)
-class Batch:
-    """A step's pieces, whose they are, and what is asked of each row of logits."""
-
-    tokens_left: int
-    outputs_left: int
-    sequences_left: int
-    sequences: list[Sequence] = field(default_factory=list)
-    pieces: list[Piece] = field(default_factory=list)
-    encodings: list[Piece] = field(default_factory=list)
-    asks: list[Ask] = field(default_factory=list)
-    filling: set[bytes] = field(default_factory=set)
-    """The keys of the pages that this step completes."""
-    guesses: dict[Sequence, tuple[Guess, Piece]] = field(default_factory=dict)
-    """Each with the longer piece that runs in place of the sequence's own. Only the shorter counts as computed."""
-
-    @property
-    def step(self) -> Step:
-        pieces, guesses = self.pieces, self.guesses
-        if guesses:
-            work = zip(self.sequences, pieces, strict=True)
-            pieces = [guesses[sequence][1] if sequence in guesses else piece for sequence, piece in work]
-        return Step(tuple(pieces), tuple(self.encodings))
-
-    @property
-    def spare(self) -> int:
-        """How many guessed tokens there is room for."""
-        return min(self.tokens_left, self.outputs_left)
-
-    @property
-    def guessed(self) -> int:
-        return sum(len(guess.tokens) for guess, _ in self.guesses.values())
-
-    @property
-    def kept(self) -> int:
-        return sum(guess.kept for guess, _ in self.guesses.values())
-
-    @property
-    def full(self) -> bool:
-        return not (self.tokens_left and self.outputs_left and self.sequences_left)
+_STEPS_BEFORE_GROWING = 32
 
 
 class Scheduler:
@@ -72,6 +31,7 @@ class Scheduler:
         self.preemptions = 0
         self._limits, self._depth, self._admits = limits, 1, True
         self._start_token, self._long_after = start_token, long_after
+        self._most_tokens, self._steps_until_growth = limits.tokens, 0  # These change only for lack of memory.
 
     def join(self, waiting: Queue, depth: int, admits: bool) -> None:
         """Share a queue with other lanes, and fill `depth` steps at a time. One that `admits` none only decodes."""
@@ -101,15 +61,27 @@ class Scheduler:
         self.cache.publish(sequence)
         self.running.append(sequence)
 
-    def schedule(self) -> Batch:
-        """The next step. It is empty if every sequence waits for a token, or for room."""
+    def schedule(self, ahead_of: Batch | None = None) -> Batch:
+        """The next step. It is empty if every sequence waits for a token, or for room.
+
+        Ahead of an open step, placeholders stand for that one's tokens. Such a step is empty unless all can go on,
+        since those left out would fall into steps of their own.
+        """
+        if self._steps_until_growth:
+            self._grow_back()
         if self._long_after is not None:
             self._restart_those_grown_long()
         at_once = min(len(self.running) + self._admits * len(self.waiting), self.max_sequences)
         share = -(-at_once // self._depth)  # Each stage of a pipeline should have as many to work on.
-        batch, preemptions = Batch(self._limits.tokens, self._limits.outputs, share), self.preemptions
+        batch, preemptions, rows = Batch(self._most_tokens, self._limits.outputs, share), self.preemptions, None
+        if ahead_of:
+            batch.is_ahead, rows = True, ahead_of.last_rows()
+            if not all(map(self._can_run_ahead, self.running)):
+                return batch
         for sequence in self.running:  # Preemption shortens this list, but only behind the current sequence.
             if sequence.next_output == sequence.length:
+                if rows and not (batch.full or sequence.awaits_its_last):
+                    self._include_placeholder(sequence, rows[sequence], batch)
                 continue
             if batch.full or (batch.encodings and not self._encoder_has_room(sequence, batch)):
                 break
@@ -120,6 +92,12 @@ class Scheduler:
             while self.waiting and len(self.running) < self.max_sequences and not batch.full and self._admit(batch):
                 self._include(self.running[-1], batch)
         return batch
+
+    def shrink(self, failed: Batch) -> None:
+        """There was no memory for that step. For a while they are half as large, without the youngest sequences."""
+        self._most_tokens, self._steps_until_growth = max(1, failed.tokens // 2), _STEPS_BEFORE_GROWING
+        while len(self.running) > self._most_tokens:
+            self._preempt_youngest()
 
     def advance(self, sequence: Sequence, piece: Piece) -> None:
         """Note that a piece will have been computed before any later step."""
@@ -161,6 +139,23 @@ class Scheduler:
         tables, encoded = self.cache.tables_up_to(sequence, start + len(tokens)), len(sequence.encoder_tokens)
         return Piece(tokens, start, tables, outputs, encoded, sequence.is_long, sequence.request.adapter)
 
+    def _grow_back(self) -> None:
+        self._steps_until_growth -= 1
+        if not self.running:  # Those that ran short have gone, and the next may come much later.
+            self._most_tokens, self._steps_until_growth = self._limits.tokens, 0
+        elif not self._steps_until_growth and self._most_tokens < self._limits.tokens:
+            self._most_tokens = min(2 * self._most_tokens, self._limits.tokens)
+            self._steps_until_growth = _STEPS_BEFORE_GROWING
+
+    def _can_run_ahead(self, sequence: Sequence) -> bool:
+        """Not at the cost of a preemption, since the open step may end some sequences and so free their pages."""
+        length = sequence.length
+        if sequence.next_output < length:
+            return self.cache.grow(sequence)
+        if sequence.awaits_its_last:
+            return True
+        return length != self._long_after and (length < sequence.paged or self.cache.reserve(sequence, length + 1))
+
     def _is_long(self, sequence: Sequence) -> bool:
         return self._long_after is not None and sequence.length > self._long_after
 
@@ -179,17 +174,19 @@ class Scheduler:
         """A prompt is encoded whole, so one that is longer than a step's budget gets the encoder to itself."""
         if not batch.encodings or (sequence.page_tables and not sequence.awaits_encoder):
             return True
-        return sum(piece.encoded for piece in batch.encodings) + len(sequence.encoder_tokens) <= self._limits.tokens
+        return sum(piece.encoded for piece in batch.encodings) + len(sequence.encoder_tokens) <= self._most_tokens
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the youngest until this one can grow. They are computed again later, with the same results."""
         while not self.cache.grow(sequence):
-            youngest = self.running.pop()
-            self._send_back(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
+            if self._preempt_youngest() is sequence:
                 return False
         return True
+
+    def _preempt_youngest(self) -> Sequence:
+        self._send_back(youngest := self.running.pop())
+        self.preemptions += 1
+        return youngest
 
     def _admit(self, batch: Batch) -> bool:
         sequence = next(iter(self.waiting))
@@ -212,6 +209,13 @@ class Scheduler:
         del self.waiting[sequence]
         self.running.append(sequence)
         return True
+
+    def _include_placeholder(self, sequence: Sequence, row: int, batch: Batch) -> None:
+        batch.sequences.append(sequence)
+        batch.pieces.append(self.piece(sequence, (~row,), sequence.length, 1))
+        batch.tokens_left -= 1
+        batch.outputs_left -= 1
+        batch.sequences_left -= 1
 
     def _include(self, sequence: Sequence, batch: Batch) -> None:
         start, end = sequence.computed, sequence.length

@@ -45,6 +45,11 @@ class Sequence:
         """The prompt and the answer so far. Appending never changes what an earlier view shows."""
         return self._tokens[: self.length]
 
+    @property
+    def awaits_its_last(self) -> bool:
+        """Whether its next token is the last that it may have."""
+        return self.length + 1 - self.prompt_length == self.request.max_tokens
+
     def ids(self, start: int, end: int) -> tuple[int, ...]:
         return tuple(self._numbers[start:end])
 

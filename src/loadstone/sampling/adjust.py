@@ -1,10 +1,11 @@
 """Changes to logits that come before every sampler, whatever their order: bans and biases."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from loadstone.sampling.draw import Draw
+from loadstone.sampling.draw import Draw, TokenIds
 from loadstone.sampling.pool import LARGEST, Logits
 
 
@@ -21,12 +22,8 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
         out[sampler.allowed_ids] = logits[sampler.allowed_ids]
     if draw.permitted is not None:
         out[np.unpackbits(draw.permitted.view(np.uint8), count=len(out), bitorder="little") == 0] = -np.inf
-    if sampler.banned_ids is not None:
-        out[sampler.banned_ids] = -np.inf
-    if sampler.banned_sequences:
-        out[_completing_a_ban(draw)] = -np.inf
-    if made < params.min_tokens:
-        out[sampler.stop_ids] = -np.inf
+    for tokens in banned_now(draw):
+        out[tokens] = -np.inf
     if sampler.bias:
         out[sampler.bias[0]] += sampler.bias[1]
     if decay and made > decay[0]:
@@ -36,6 +33,12 @@ def adjusted(logits: Logits, draw: Draw) -> Logits:
     return out
 
 
-def _completing_a_ban(draw: Draw) -> list[int]:
-    made = draw.history[draw.prompt_length :].astype(np.int64, copy=False).tobytes()
-    return [last for lead, last in draw.sampler.banned_sequences if made.endswith(lead)]
+def banned_now(draw: Draw) -> Iterator[TokenIds]:
+    sampler = draw.sampler
+    if sampler.banned_ids is not None:
+        yield sampler.banned_ids
+    if sampler.banned_sequences:
+        made = draw.history[draw.prompt_length :].astype(np.int64, copy=False).tobytes()
+        yield np.array([last for lead, last in sampler.banned_sequences if made.endswith(lead)], np.int64)
+    if len(draw.history) - draw.prompt_length < sampler.params.min_tokens:
+        yield sampler.stop_ids

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.errors import GenerationError
+from loadstone.sampling.cuts import HOTTEST, Cuts, cuts_of
 from loadstone.sampling.params import GREEDY_BELOW, SamplingParams
 from loadstone.sampling.twin import Recipe, divided
 
@@ -41,6 +42,11 @@ class Sampler:
         return {}
 
     @cached_property
+    def distinct_tokens(self) -> dict[int, tuple[int, TokenIds]]:
+        """By choice: a position, and the different tokens before it."""
+        return {}
+
+    @cached_property
     def changes_logits(self) -> bool:
         """Whether bans or biases may apply at any position."""
         masks = self.allowed_ids is not None or self.banned_ids is not None
@@ -60,6 +66,17 @@ class Sampler:
         if params.temperature < GREEDY_BELOW:
             return None if self.chain else ()
         return None if names or params.mirostat_mode or params.skew else recipe
+
+    @cached_property
+    def cuts(self) -> Cuts | None:
+        """What a device does after bans, biases and penalties. None if there is more to do than that."""
+        params = self.params
+        if self.shares[0] not in ((), ("penalties",)) or params.exponential_decay_length_penalty:
+            return None
+        if params.temperature < GREEDY_BELOW:
+            return Cuts()
+        is_unusual = params.mirostat_mode or params.skew or params.temperature > HOTTEST
+        return None if is_unusual else cuts_of(self.chain, params)
 
 
 # Nothing changes a Draw or a Drawn. But each token has its own, and a frozen one takes four times as long to make.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from loadstone.sampling.draw import MISGUESSED, Answer, Ask, Draw, Drawn
 from loadstone.sampling.pool import Logits
@@ -16,9 +17,13 @@ def answers_in_turn(logits: Logits, asks: Sequence[Ask], crew: object = None) ->
             found.append(Drawn(token, None))
         elif not isinstance(ask := asks[row], Draw) or ask.guess is None:
             found.append(answer_or_fail(logits[row], ask))
-        elif isinstance(before := found[-1], Drawn) and before.token_id == ask.guess:
+        elif confirms(before := found[-1], ask):
             draw = ask if before.memory is None else replace(ask, memory=before.memory)
             found.append(answer_or_fail(logits[row], draw))
         else:
             found.append(MISGUESSED)
     return found
+
+
+def confirms(before: Answer, draw: Draw) -> TypeGuard[Drawn]:
+    return isinstance(before, Drawn) and before.token_id == draw.guess

@@ -7,6 +7,8 @@ import numpy as np
 from loadstone.sampling.draw import Draw, TokenIds
 from loadstone.sampling.pool import LARGEST, Pool
 
+_LONGEST_TAIL = 128
+
 
 def penalties(pool: Pool, draw: Draw) -> None:
     params = draw.sampler.params
@@ -16,6 +18,17 @@ def penalties(pool: Pool, draw: Draw) -> None:
     if params.presence_penalty or params.frequency_penalty:
         tokens, counts = np.unique(draw.history[draw.prompt_length :], return_counts=True)
         pool.change(tokens, lambda seen: seen - (params.frequency_penalty * counts + params.presence_penalty))
+
+
+def repeatable(draw: Draw) -> tuple[TokenIds, ...]:
+    """The tokens that the repetition penalty falls on, with few duplicates, since a device is sent them each step."""
+    history, known = draw.history, draw.sampler.distinct_tokens
+    if reach := draw.sampler.params.repetition_penalty_range:
+        return (_last(history, reach),)
+    length, distinct = known.get(draw.choice) or (0, history[:0])
+    if len(history) - length > _LONGEST_TAIL and draw.guess is None:
+        length, distinct = known[draw.choice] = len(history), np.union1d(distinct, history[length:])
+    return (distinct, history[length:]) if length <= len(history) else (history,)
 
 
 def no_repeat_ngram(pool: Pool, draw: Draw) -> None:

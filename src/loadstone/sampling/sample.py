@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 
 _ALMOST_ONE = 1 - 2**-48
 
-_NOT_FINITE = Failed(
+NOT_FINITE = Failed(
     GenerationError,
     "The model's output holds NaN or infinity, so no token can be trusted. Its weights are probably damaged, "
     "or its keys and values overflow 16 bits. Download or convert the model again.",
 )
-_ALL_BANNED = Failed(
+ALL_BANNED = Failed(
     DeadEndError,
     "No token is left to choose: together, the grammar of a structured output or tool call, allowed_token_ids, "
     "custom_token_bans, bad_words, logit_bias and min_tokens rule out all. Loosen one.",
@@ -63,13 +63,13 @@ def answer_or_fail(logits: Logits, ask: Ask) -> Answer:
 
 def answer(logits: Logits, ask: Ask) -> Answer:
     if (best := TWIN.best(logits)) < 0:
-        return _NOT_FINITE
+        return NOT_FINITE
     if isinstance(ask, Score):
         return Drawn(ask.token_id, _ratings(logits, ask.token_id, ask.alternatives))
 
     params, chain, changed = ask.sampler.params, ask.sampler.chain, adjusted(logits, ask)
     if changed is not logits and (best := TWIN.best(changed)) < 0:
-        return _ALL_BANNED
+        return ALL_BANNED
     memory = None
     if params.temperature < GREEDY_BELOW:
         token = (pool := _pool_after(chain, changed, ask)).token(int(pool.logits.argmax())) if chain else best

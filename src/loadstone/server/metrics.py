@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from loadstone.engine.batch import Batch
 from loadstone.engine.engine import Engine
 from loadstone.engine.generation import Generation
 from loadstone.engine.outputs import RequestOutput
-from loadstone.engine.scheduler import Batch
 from loadstone.engine.sequence import Sequence
 
 _WHOLE_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)

@@ -1,6 +1,7 @@
 """What a guess costs under one load, from the times of the steps themselves."""
 
 from collections import deque
+from collections.abc import Iterable
 
 _CHEAPEST, _DEAREST = 0.02, 0.85
 _HIGHEST_BAR = 0.9
@@ -40,6 +41,8 @@ class Prices:
     def __init__(self, sequences: int) -> None:
         self._row = Estimate(sequences * (usual_seconds(sequences + 1) / usual_seconds(sequences) - 1), weight=4)
         self._token = Estimate(0.0, weight=0)
+        self.pause = Estimate(0.0, weight=0)
+        """The seconds between a step's answers and the next step, for which a device is idle unless it runs ahead."""
         self._last = 0, 0, 0.0
         self._gained = self._spent = 4.0 * sequences
         self._plain_tokens = 0
@@ -50,6 +53,16 @@ class Prices:
     def token_seconds(self) -> float:
         """0 until a step has been timed."""
         return self._token.value
+
+    def is_worth_a_pause(self, chances: Iterable[float], most: int) -> bool:
+        """Whether guesses of up to `most` tokens, each as likely as the first, gain more than running ahead would."""
+        gain = 0.0
+        for chance in chances:
+            for count in range(1, most + 1):
+                if (margin := chance**count - self.bar) <= 0:
+                    break
+                gain += margin
+        return gain > 0 and gain * self.token_seconds >= self.pause.value
 
     def note(self, sequences: int, guessed: int, kept: int, seconds: float, draft_seconds: float) -> None:
         """Of a step that only decodes. Two in a row have the same contexts, so they differ by their guesses alone."""

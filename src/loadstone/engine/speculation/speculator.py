@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from loadstone.cluster.lanes import Role
+from loadstone.cluster.lanes import OutOfMemory, Role
 from loadstone.engine.dispatcher import Run
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
@@ -28,10 +28,16 @@ class Speculator:
         self._lookups: dict[Sequence, Lookup] = {}
         self._timed: dict[Run, tuple[Prices, float, float]] = {}
         """For open steps that only decode: when each began, were drafting free, and the seconds of its rounds."""
+        self._answered = 0.0
+        self.wants_tokens = False
+        """Whether it would guess after the latest step, so that the next should not start ahead of its tokens."""
 
     def extend(self, run: Run, scheduler: Scheduler) -> None:
-        """Guesses get only what the step has left over, and so never delay a prompt or push a sequence out."""
-        batch, began = run.batch, time.perf_counter()
+        """Guesses get only what the step has left over, and so never delay a prompt or push a sequence out.
+
+        A step that runs ahead gets none. It comes here once it is settled, to be timed and to decide about the next.
+        """
+        batch, began, self.wants_tokens = run.batch, time.perf_counter(), False
         work = zip(batch.sequences, batch.pieces, strict=True)
         decoding = [each for each, piece in work if piece.start == each.length - 1 >= each.prompt_length]
         count, spare, limit = len(decoding), batch.spare, self.settings.disable_by_batch_size
@@ -39,6 +45,15 @@ class Speculator:
             return
         if not (prices := self._prices.get(load := (run.lane.role, count.bit_length()))):
             prices = self._prices[load] = Prices(count)
+        if run.lane.overlap:
+            prices.pause.add(began - self._answered)
+            chances = [self._lookup(sequence).chance for sequence in decoding]
+            most = self.settings.num_speculative_tokens
+            self.wants_tokens = self._drafting is not None or prices.is_worth_a_pause(chances, most)
+            if batch.is_ahead or not self.wants_tokens:
+                if count == len(batch.pieces):
+                    self._timed[run] = prices, self._answered if batch.is_ahead else began, 0.0
+                return
 
         guesses, for_the_draft, bar, draft_seconds = [], [], prices.bar, 0.0
         for sequence in decoding:
@@ -51,7 +66,10 @@ class Speculator:
                     for_the_draft.append(guess)
         if self._drafting and for_the_draft:
             before = time.perf_counter()
-            draft_seconds = self._drafting.guess(for_the_draft[:spare], prices, count)
+            try:
+                draft_seconds = self._drafting.guess(for_the_draft[:spare], prices, count)
+            except OutOfMemory:  # The step can do without its guesses.
+                self._drafting.forget_all()
             began += time.perf_counter() - before
         for guess in guesses:
             if not guess.tokens:
@@ -63,6 +81,7 @@ class Speculator:
 
     def learn(self, run: Run, answered: float) -> None:
         """Once the tokens that came at that time have been appended."""
+        self._answered = answered
         if timed := self._timed.pop(run, None):
             batch, (prices, began, drafted) = run.batch, timed
             guessed, kept = (batch.guessed, batch.kept) if batch.guesses else (0, 0)
