@@ -42,7 +42,7 @@ class ThreadHosts:
     def nodes(self):
         return list(self.alive)
 
-    def start(self, node, make, *arguments):
+    def start(self, node, make, *arguments, gpus=0):
         self.started.append(process := ThreadProcess(self, node, make, arguments))
         return process
 

@@ -13,7 +13,7 @@ from loadstone.backends import native
 from loadstone.cluster.driver import remote
 from loadstone.cluster.lanes import WorkerLost
 from loadstone.cluster.supply import delivery
-from loadstone.cluster.worker import holdings, pages, process
+from loadstone.cluster.worker import natively, pages, process, running
 from loadstone.errors import SettingsError
 from loadstone.model.cutting import cut
 from tests import tiny
@@ -48,8 +48,8 @@ def adapters(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     """Grows whenever a worker reads its weights."""
-    seen, real = [], holdings.Weights
-    monkeypatch.setattr(holdings, "Weights", lambda *arguments: seen.append(None) or real(*arguments))
+    seen, real = [], natively.Weights
+    monkeypatch.setattr(natively, "Weights", lambda *arguments: seen.append(None) or real(*arguments))
     return seen
 
 
@@ -139,7 +139,7 @@ def test_adapters_come_and_go_during_steps_and_outlast_a_formation(model, rig, a
     np.testing.assert_allclose(*(scores(it, lora_request=choices[1]) for it in (llm, model.plain)), atol=0.01)
 
     def held():
-        return [set(each.object._shift._model._adapters) for each in rig.hosts.running()]
+        return [set(each.object._shift._runner._model._adapters) for each in rig.hosts.running()]
 
     assert held() == [{1, 2}] * 3
     tiny.settle(llm)
@@ -149,11 +149,11 @@ def test_adapters_come_and_go_during_steps_and_outlast_a_formation(model, rig, a
 
 def test_an_adapter_that_one_worker_refuses_leaves_the_others_as_they_were(model, rig, adapters, monkeypatch):
     (lane,) = rig.form("a b")
-    monkeypatch.setattr(holdings, "available_memory", [0, 1 << 40].pop)
+    monkeypatch.setattr(running, "available_memory", [0, 1 << 40].pop)
     with pytest.raises(CheckpointError, match=r"the adapter on node [ab].*\n\n.*0 MB is available"):
         rig.crew.add_adapter(1, model.changes(adapters[0]))
     assert lane.executor.submit(model.step(), []).result(60) == []
-    wait_until(lambda: not any(each.object._shift._model._adapters for each in rig.hosts.running()))
+    wait_until(lambda: not any(each.object._shift._runner._model._adapters for each in rig.hosts.running()))
     rig.form("a b")  # It would fail, were the adapter still wanted: the list above is used up.
 
 
@@ -200,7 +200,7 @@ def test_a_lack_of_memory_or_a_lost_mount_names_the_node(rig, monkeypatch, error
     def refuse(*arguments):
         raise error
 
-    monkeypatch.setattr(holdings, "Weights", refuse)
+    monkeypatch.setattr(natively, "Weights", refuse)
     with pytest.raises(CheckpointError, match=f"(?s)on node c.*{cause}"):
         rig.form("c")
 

@@ -17,7 +17,7 @@ from loadstone.cluster.placing.speeds import typical
 from loadstone.cluster.upkeep import recovery, roster
 from loadstone.cluster.upkeep.setbacks import Setbacks, Timing
 from loadstone.cluster.wire import ports
-from loadstone.cluster.worker import holdings
+from loadstone.cluster.worker import natively
 from loadstone.diagnosis.checking import load_and_report
 from loadstone.engine import spreading
 from loadstone.engine.demand import PROCESS_BYTES
@@ -47,7 +47,7 @@ class Machines(ThreadHosts):
         self.memory, self.speeds, self.surveys, self.closed = memory, speeds or {}, [], False
         self.before_worker = lambda node: None
 
-    def start(self, node, make, *arguments):
+    def start(self, node, make, *arguments, gpus=0):
         if make is not roster.Surveyor:
             self.before_worker(node)
             return super().start(node, make, *arguments)
@@ -68,12 +68,12 @@ class Surveyor:
     def __init__(self, hosts, name):
         self.hosts, self.name = hosts, name
 
-    def survey(self, threads, probe):
+    def survey(self, threads, probe, device, settings):
         self.hosts.surveys.append((self.name, probe is not None))
         if self.name == "outdated":
             raise SettingsError("The node outdated has another version.")
         speeds = replace(typical(threads), products={"any": ((1, self.hosts.speeds.get(self.name, 1) * 1e8),)})
-        return self.hosts.memory, probe and speeds
+        return self.hosts.memory, probe and speeds, None
 
 
 @pytest.fixture(scope="module")
@@ -211,7 +211,7 @@ def test_a_worker_that_keeps_dying_gives_an_outage_however_long_it_takes_to_load
         recovery, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1e6 * len(hosts.started))
     )
     started, start = len(hosts.started), hosts.start
-    hosts.start = lambda *arguments: (process := start(*arguments), process.kill())[0]
+    hosts.start = lambda *arguments, gpus: (process := start(*arguments), process.kill())[0]
     in_mid_stream(llm, hosts.workers()[0].kill)
     with pytest.raises(Unavailable, match="keep failing on here"):
         results(llm)
@@ -323,7 +323,7 @@ def test_an_adapter_whose_files_have_gone_fails_only_its_own_requests_after_a_lo
 
 def test_a_worker_that_dies_in_the_first_load_is_named_with_a_fix(spread, monkeypatch):
     hosts = Machines("a")
-    monkeypatch.setattr(holdings, "Weights", lambda *_: hosts.close())
+    monkeypatch.setattr(natively, "Weights", lambda *_: hosts.close())
     with pytest.raises(LoadstoneError, match=r"not be loaded. The worker on node a has died. Check .* memory"):
         spread(hosts)
 

@@ -10,7 +10,7 @@ import pytest
 from loadstone.backends import native
 from loadstone.cluster.lanes import WorkerLost
 from loadstone.cluster.wire.pulse import Patience
-from loadstone.cluster.worker import holdings
+from loadstone.cluster.worker import natively
 from tests import tiny
 from tests.cluster.harness import DRIVER, wait_until
 from tests.cluster.rig import CALM, PARAMS, QUICK, Model, Rig, results
@@ -81,8 +81,8 @@ def test_of_two_that_cannot_reach_each_other_the_servers_own_is_kept(rig):
 def test_open_futures_of_all_lanes_fail_and_ranks_leave_their_sums(model, rig, monkeypatch):
     prefill, decode = (lane.executor for lane in rig.form(rig.lane("ab", "prefill"), rig.lane("c", "decode")))
     waiting, frozen, _ = rig.hosts.running()
-    gate = Gate(monkeypatch, frozen.object._shift._model, "run_stage")
-    Gate(monkeypatch, frozen.object._shift._model, "export_pages").opened = gate.opened
+    gate = Gate(monkeypatch, frozen.object._shift._runner._model, "run_stage")
+    Gate(monkeypatch, frozen.object._shift._runner._model, "export_pages").opened = gate.opened
     futures = [prefill.submit(model.step(), []) for _ in range(3)] + [decode.pull(prefill, (((0, 0),),))]
     wait_until(lambda: gate.calls)
     frozen.freeze()
@@ -105,7 +105,7 @@ def test_answers_go_on_after_a_loss(model, rig, stages):
 
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
 def test_a_loss_while_loading_ends_the_wait_and_wastes_no_other_load(model, rig, fault, monkeypatch):
-    gate = Gate(monkeypatch, holdings, "Weights")
+    gate = Gate(monkeypatch, natively, "Weights")
     with ThreadPoolExecutor() as pool:
         forming = pool.submit(rig.form, "a b")
         wait_until(lambda: gate.calls == 2)
@@ -164,7 +164,7 @@ def test_closing_ends_a_load_and_leaves_no_thread(model, monkeypatch):
     before = our_threads()
     with Rig(model) as rig, ThreadPoolExecutor() as pool:
         (lane, _) = rig.form(rig.lane("ab", "prefill"), rig.lane("c d", "decode"))
-        gate = Gate(monkeypatch, holdings, "Weights")
+        gate = Gate(monkeypatch, natively, "Weights")
         forming = pool.submit(rig.form, "ab", "c")
         wait_until(lambda: gate.calls)
         rig.close()

@@ -30,6 +30,7 @@ WORKER = Command(
             Flag("--name", "NAME", "for logs and topology files (default: the machine's name)"),
             Flag("--model", "MODEL", "this machine's own copy of the model (default: the server sends what is needed)"),
             Flag("--threads", "N", "how many cores to lend (default: all)", whole_number),
+            Flag("--device", "DEVICE", "what to lend: cpu, cuda:N or mps (default: every GPU that works, and the CPU)"),
             Flag("--address", "HOST[:PORT]", f"where a server can invite it (default: {EVERY_ADDRESS}:{WORKER_PORT})"),
         ]
     },

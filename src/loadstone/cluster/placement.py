@@ -29,6 +29,15 @@ Placement = tuple[PlacedLane, ...]
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Of a GPU's memory, as a worker measured it with its weights loaded."""
+
+    free: int
+    working: int
+    """How much of that its largest step and its graphs take."""
+
+
+@dataclass(frozen=True)
 class WorkerStatus:
     """What a worker last told of itself."""
 

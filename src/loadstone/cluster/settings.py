@@ -18,6 +18,18 @@ class Side:
 
 
 @dataclass(frozen=True, kw_only=True)
+class DeviceSettings:
+    device: str = "cpu"
+    """Where to look for GPUs: auto, cuda, cuda:N or mps; or cpu for nowhere."""
+    falls_to_torch: bool = False
+    """Whether torch runs the model, and not our CPU kernels, if no node has a GPU."""
+    dtype: str = "auto"
+    prefers_float16: bool = False
+    """Even on a GPU that has bfloat16."""
+    graphs: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
     sides: tuple[Side, ...]
     """One for both roles, or prefill and then decode."""

@@ -9,10 +9,10 @@ from loadstone.engine.spreading import own_offer
 
 
 def plan_and_notes(demand: Demand, cluster: ClusterSettings) -> tuple[Plan | None, list[str]]:
-    """There is a plan only if all workers would be on this machine."""
+    """There is a plan only if all workers would be on this machine's CPU."""
     arranger = Arranger(demand, cluster)
     require_extra()
-    if (own := own_offer(cluster)) is None:
+    if (own := own_offer(demand, cluster)) is None:
         weights = size(demand.whole().weights)
         return None, [f"No node was contacted, so whether they have room for {weights} of weights is not known."]
     arranged = arranger.first([own])

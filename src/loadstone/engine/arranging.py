@@ -1,38 +1,43 @@
 """From settings and nodes to a placement, with its context and pages. Nothing is read or started."""
 
+import logging
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from loadstone.checkpoint import printable
 from loadstone.cluster.hosts import Node
-from loadstone.cluster.placement import PlacedLane, Placement
+from loadstone.cluster.placement import Placement, Post, Usage
+from loadstone.cluster.placing.gpus import too_few_gpus, too_few_on_a_machine
 from loadstone.cluster.placing.moving import moved
 from loadstone.cluster.placing.pinning import absences, conflicts, nodes_in, pinned, pins_layers
-from loadstone.cluster.placing.placer import Offer, Placer, nodes_of, posts_of, seating_of
+from loadstone.cluster.placing.placer import Offer, Placer, nodes_of, seating_of
 from loadstone.cluster.placing.seating import Seating
 from loadstone.cluster.placing.topology import Topology, ranges_of, read_topology, refusal
 from loadstone.cluster.settings import ClusterSettings
 from loadstone.engine.capacity import (
     Capacity,
-    Needs,
     Plan,
-    cache_budget,
-    pages_within,
     shortened,
     size,
     together,
     wanted_context,
 )
 from loadstone.engine.demand import Demand
+from loadstone.engine.paging import needs_on, paged
+from loadstone.engine.shortages import beyond_the_ceiling, shortage_on
 from loadstone.errors import CheckpointError, Problem, SettingsError
 from loadstone.model.cutting import cut
 from loadstone.model.share import Share, layer_names
 from loadstone.model.step import PAGE_TOKENS, pages_for
 
+logger = logging.getLogger(__name__)
+
 MOST_WORKERS = 1024
 _MOST_LINES = 16
+_MODEST_CONTEXT = 4096
+"""Unless a context was asked for, no layer leaves the GPUs for the sake of a longer one."""
+_LEFT_AFTER_RUNNING_OUT = 3 / 4
 
 
 @dataclass(frozen=True)
@@ -68,24 +73,34 @@ class Arranger:
         self._context = wanted_context(demand.whole(), demand.settings)
         self._first: Placement = ()
         self._known: dict[Node, Offer] = {}
+        self._cache_shares: dict[Node, float] = {}
 
     def first(self, offers: Sequence[Offer]) -> Arranged:
-        self._require_nodes([offer.node for offer in offers])
-        wanted, shortage = wanted_context(self.demand.whole(), self.demand.settings), None
-        placement = self._as_asked(self._placer(offers, context := wanted))
-        if placement is None:
-            contexts = range(PAGE_TOKENS, pages_for(wanted) * PAGE_TOKENS, PAGE_TOKENS)
-            count = bisect_left(contexts, True, key=lambda each: not self._as_asked(self._placer(offers, each)))
-            placement = self._as_asked(self._placer(offers, context := count * PAGE_TOKENS)) if count else None
-            if placement is None:
-                raise CheckpointError(self.demand.name, self._shortages(offers, PAGE_TOKENS))
-            causes = " ".join(problem.cause for problem in self._shortages(offers, wanted)[:3]).removesuffix(".")
-            shortage = f"A context of {wanted} tokens does not fit. {causes}"
-            shortened(shortage, context, self.demand.settings)
+        self._require_nodes(offers)
+        settings, shortage = self.demand.settings, None
+        longest = wanted = wanted_context(self.demand.whole(), settings)
+        modest = wanted if settings.max_model_len not in (None, -1) else min(wanted, _MODEST_CONTEXT)
+        has_gpus = not self.is_pinned and any(offer.node.gpu for offer in self._usable_offers(offers))
+        if spills := has_gpus and not self._as_asked(self._placer(offers, modest, spills=False)):
+            longest = modest
+
+        def placed(context: int) -> Placement | None:
+            return self._as_asked(self._placer(offers, context, spills))
+
+        if (placement := placed(context := longest)) is None:
+            contexts = range(PAGE_TOKENS, pages_for(longest) * PAGE_TOKENS, PAGE_TOKENS)
+            context = PAGE_TOKENS * bisect_left(contexts, True, key=lambda each: not placed(each))
+            if (placement := placed(context) if context else None) is None:
+                raise CheckpointError(self.demand.name, self._shortages(offers, PAGE_TOKENS, spills))
+        if context < wanted:
+            problems = self._shortages(offers, wanted, spills and context < longest)
+            causes = " ".join(problem.cause for problem in problems[:3])
+            shortage = f"A context of {wanted} tokens does not fit. {causes}".rstrip(". ")
+            shortened(shortage, context, settings)
         self._context, self._first = context, placement
         placement = self._paged(placement, offers)
-        needs = together(list(self._needs_on(placement).values()))
-        available = sum(offer.memory for offer in offers if offer.node in nodes_of(placement))
+        needs = together(list(needs_on(self.demand, placement).values()))
+        available = sum(self.demand.usable(offer) for offer in offers if offer.node in nodes_of(placement))
         capacity = Capacity(min(min(lane.pages) for lane in placement), context)
         return Arranged(placement, context, Plan(needs, capacity, available), shortage)
 
@@ -95,13 +110,29 @@ class Arranger:
         return nearest and self._paged(nearest, offers)
 
     def improved(self, placement: Placement, offers: Sequence[Offer]) -> Placement | None:
-        """Only more nodes, or the topology as it is written, are worth computing every sequence again."""
+        """Only more GPUs or nodes, or the topology as it is written, are worth computing every sequence again."""
         placer = self._placer(offers, self._context)
         asked = self._as_asked(placer)
         if asked and self.is_pinned:
             return None if seating_of(asked) == seating_of(placement) else self._paged(asked, offers)
         best = asked or moved(placer, self._first, self._sides)
-        return self._paged(best, offers) if best and len(nodes_of(best)) > len(nodes_of(placement)) else None
+        if best and (_gpus_in(best), len(nodes_of(best))) > (_gpus_in(placement), len(nodes_of(placement))):
+            return self._paged(best, offers)
+        return None
+
+    def fitted(self, placement: Placement, usages: Sequence[tuple[Node, Usage]]) -> Placement:
+        fitted = paged(self.demand, placement, self._context, self._known, usages, self._cache_shares)
+        if usages:
+            logger.info("The cache holds %s tokens.", " and ".join(str(PAGE_TOKENS * min(it.pages)) for it in fitted))
+        return fitted
+
+    def make_room(self, node: Node) -> None:
+        share = self._cache_shares[node] = self._cache_shares.get(node, 1) * _LEFT_AFTER_RUNNING_OUT
+        logger.warning(
+            "The cache on %s is cut to %.0f%% of its size, or to one context. If this comes again, lower "
+            "--gpu-memory-utilization or --max-num-batched-tokens.",
+            *(printable(node.label), 100 * share),
+        )
 
     def usable(self, nodes: list[Node]) -> list[Node]:
         return nodes if self._topology is None else nodes_in(self._topology, nodes)
@@ -114,8 +145,8 @@ class Arranger:
         for number, lane in enumerate(placement, 1):
             role = "" if lane.role == "both" else f"{lane.role} "
             for stage in lane.stages:
-                layers, weights = stage[0].share.layers, sum(self.demand.needs(post.share).weights for post in stage)
-                seats = " + ".join(f"{printable(post.node.name)} ({_threads(post.threads)})" for post in stage)
+                layers, seats = stage[0].share.layers, " + ".join(map(_seat, stage))
+                weights = sum(self.demand.on(post.node.chip).needs(post.share).weights for post in stage)
                 label = f"{role}copy {number}: " if placement[1:] else ""
                 lines.append(
                     f"{label}{ranges_of(self._names[layers.start : layers.stop])}, {size(weights)}, on {seats}"
@@ -131,73 +162,68 @@ class Arranger:
             raise refusal(path, faults)
         return topology
 
-    def _require_nodes(self, nodes: list[Node]) -> None:
-        if not nodes:
+    def _require_nodes(self, offers: Sequence[Offer]) -> None:
+        if not (nodes := [offer.node for offer in offers]):
             raise SettingsError("No node of the cluster can run a worker. Check that each has CPUs, and Loadstone.")
         topology = self._topology
         if topology is not None and (faults := list(absences(topology, self._sides, self.demand.layers, nodes))):
             raise refusal(self._cluster.topology or "", faults)
+        if self.is_pinned and not self._pinned(self._placer(offers, self._context)):
+            raise refusal(self._cluster.topology or "", [too_few_on_a_machine(self._sides, self.usable(nodes))])
+        if not self.is_pinned and (sentences := list(too_few_gpus(self._sides, self.usable(nodes)))):
+            raise SettingsError(" ".join(sentences))
 
-    def _placer(self, offers: Sequence[Offer], context: int) -> Placer:
+    def _usable_offers(self, offers: Sequence[Offer]) -> list[Offer]:
         usable = set(self.usable([offer.node for offer in offers]))
-        return Placer(self.demand, context, [each for each in offers if each.node in usable], self._cluster.threads)
+        return [each for each in offers if each.node in usable]
+
+    def _placer(self, offers: Sequence[Offer], context: int, spills: bool = True) -> Placer:
+        return Placer(self.demand, context, self._usable_offers(offers), self._cluster.threads, spills)
 
     def _pinned(self, placer: Placer) -> Seating | None:
-        return pinned(self._topology or (), self._sides, self.demand.layers, list(placer.offers))
+        return pinned(self._topology or (), self._sides, self.demand.layers, placer.roomiest(list(placer.offers)))
 
     def _as_asked(self, placer: Placer) -> Placement | None:
+        placement = self._whatever_the_ceiling(placer)
+        return placement if placement and self._is_under_the_ceiling(placement) else None
+
+    def _whatever_the_ceiling(self, placer: Placer) -> Placement | None:
         if not self.is_pinned:
             return placer.place(self._sides)
         seating = self._pinned(placer)
         return placer.filled(seating) if seating else None
 
-    def _needs_on(self, placement: Placement) -> dict[Node, Needs]:
-        parts = defaultdict(list)
-        for post in posts_of(placement):
-            parts[post.node].append(self.demand.needs(post.share))
-        return {node: together(each) for node, each in parts.items()}
+    def _is_under_the_ceiling(self, placement: Placement) -> bool:
+        ceiling = self.demand.settings.cpu_offload_gb
+        return ceiling is None or not _gpus_in(placement) or self._weights_on_cpus(placement) <= ceiling * (1 << 30)
+
+    def _weights_on_cpus(self, placement: Placement) -> int:
+        return sum(needs.weights for node, needs in needs_on(self.demand, placement).items() if not node.gpu)
 
     def _paged(self, placement: Placement, offers: Sequence[Offer]) -> Placement:
-        """A node shares out its cache as one process would, with as many pages for each of its workers."""
         self._known |= {offer.node: offer for offer in offers}
-        memory, demand = {offer.node: offer.memory for offer in offers}, self.demand
-        pages = {
-            node: pages_within(cache_budget(needs, memory[node], self._context, demand.settings), needs, self._context)
-            for node, needs in self._needs_on(placement).items()
-        }
+        return self.fitted(placement, ())
 
-        def paged(lane: PlacedLane) -> PlacedLane:
-            capacity = Capacity(min(pages[node] for node in nodes_of((lane,))), self._context)
-            return replace(lane, pages=demand.pages(capacity))
-
-        return tuple(map(paged, placement))
-
-    def _shortages(self, offers: Sequence[Offer], context: int) -> list[Problem]:
+    def _shortages(self, offers: Sequence[Offer], context: int, spills: bool) -> list[Problem]:
         """What is lacking where, in the placement that comes nearest."""
-        placer, budget = self._placer(offers, context), self.demand.settings.kv_cache_memory_bytes
+        placer, ceiling = self._placer(offers, context, spills), self.demand.settings.cpu_offload_gb
+        if ceiling is not None and (fitting := self._whatever_the_ceiling(placer)):
+            return [beyond_the_ceiling(self._weights_on_cpus(fitting), ceiling)]
         seating = self._pinned(placer) if self.is_pinned else None
         placement = (placer.lightest(seating) if seating else placer.nearest(self._sides)) or ()
-        fix = "Add a node, free some memory, or use a more strongly quantised GGUF of this model."
-        fix = f"Give it fewer layers in the topology. {fix}" if seating else fix
-        fix = f"Lower kv_cache_memory_bytes. {fix}" if budget else fix
-        problems, overfull = [], placer.overfull(placement)
-        for node, needs in self._needs_on(placement).items():
-            if node not in overfull:
-                continue
-            name, cache = printable(node.name), needs.cache(context)
-            if budget is not None and cache > budget:
-                cause = (
-                    f"{name} needs {cache} bytes of cache for {context} tokens, but kv_cache_memory_bytes is {budget}."
-                )
-                problems.append(Problem(cause, "Raise it. It is for all the workers of a node together."))
-            else:
-                cause = (
-                    f"{name} needs {size(needs.weights)} of memory for weights, {size(needs.working)} to work in and "
-                    f"{size(budget or cache)} of cache, but {size(placer.offers[node].memory)} is available."
-                )
-                problems.append(Problem(cause, fix))
-        return problems[:_MOST_LINES]
+        overfull = placer.overfull(placement)
+        return [
+            shortage_on(placer.offers[node], needs, context, self.demand, bool(seating))
+            for node, needs in needs_on(self.demand, placement).items()
+            if node in overfull
+        ][:_MOST_LINES]
 
 
-def _threads(count: int) -> str:
-    return f"{count} thread{'s' * (count > 1)}"
+def _gpus_in(placement: Placement) -> int:
+    return sum(1 for node in nodes_of(placement) if node.gpu)
+
+
+def _seat(post: Post) -> str:
+    threads, chip = f"{post.threads} thread{'s' * (post.threads > 1)}", post.node.chip
+    facts = [chip.name, chip.dtype] if chip else []
+    return printable(f"{post.node.label} ({', '.join(facts if post.node.gpu else [*facts, threads])})", 300)

@@ -1,5 +1,6 @@
 """What a model, or a worker's share of it, asks of a machine."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -8,9 +9,12 @@ import numpy as np
 
 from loadstone.backends import native
 from loadstone.checkpoint import Tensor
+from loadstone.checkpoint.views import unadapted
+from loadstone.cluster.hosts import Chip
 from loadstone.cluster.lanes import Lane, Role
 from loadstone.cluster.placing.costs import USUAL_LOAD, Load, Work, layer_seconds, layer_work
 from loadstone.cluster.placing.dividing import Runs, run_totals
+from loadstone.cluster.placing.placer import Offer
 from loadstone.cluster.placing.speeds import Speeds
 from loadstone.engine.cache import Cache, most_pages_in_window
 from loadstone.engine.capacity import SHARE_OF_SPARE_MEMORY, Capacity, Needs, Window, together
@@ -18,7 +22,7 @@ from loadstone.engine.pages import PagePool
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.settings import EngineSettings
 from loadstone.model.adapters import Changes
-from loadstone.model.cutting import cut
+from loadstone.model.cutting import Part, cut
 from loadstone.model.share import Share, layer_count
 from loadstone.model.spec import CacheGroup, ModelSpec, Weight
 from loadstone.model.stage import StageSpec
@@ -26,6 +30,11 @@ from loadstone.model.step import Piece, Step, StepLimits
 
 PROCESS_BYTES = 150 << 20
 """What a worker holds before it loads anything: Python, numpy and Ray."""
+TORCH_BYTES, GPU_MARGIN = 400 << 20, 3 << 29
+"""The same with torch; and on a GPU, the room for kernels' temporaries, cuBLAS, NCCL and graphs."""
+_TORCH_WORK = 1.5
+"""Its activations, against those of our kernels. On a GPU, the cache is then sized by what is measured."""
+_LEFT_TO_THE_DRIVER, _SHARE_FOR_LATER_ADAPTERS = 200 << 20, 1 / 20
 
 # Scoring a prompt needs logits at every position, and they are large, so it goes this many at a time.
 _FEWEST_OUTPUTS = 64
@@ -52,6 +61,8 @@ def new_scheduler(spec: ModelSpec, settings: EngineSettings, lane: Lane) -> Sche
 class Demand:
     """Tensors are not read, so their headers will do."""
 
+    process_bytes, cache_share = PROCESS_BYTES, SHARE_OF_SPARE_MEMORY
+
     def __init__(
         self,
         name: str,
@@ -64,6 +75,14 @@ class Demand:
         self.layers, self.limits = layer_count(spec), step_limits(spec, settings)
         self._exact = cache(self._measured)
         self._seconds: dict[tuple[str, Role], list[float]] = {}
+        self._on_torch: dict[tuple[bool, int], TorchDemand] = {}
+
+    def on(self, chip: Chip | None) -> "Demand":
+        if chip is None:
+            return self
+        if (key := (chip.is_gpu, 4 if chip.dtype == "float32" else 2)) not in self._on_torch:
+            self._on_torch[key] = TorchDemand(self, *key)
+        return self._on_torch[key]
 
     def with_adapters(self, adapters: Collection[Changes]) -> "Demand":
         return Demand(self.name, self.spec, self.tensors, self.settings, adapters)
@@ -91,7 +110,7 @@ class Demand:
         else:
             layers = self._by_layer(share.rank, share.ranks)[share.layers.start : share.layers.stop]
             needs = replace(together(layers), working=self._working(share.rank, share.ranks, share.layers.stop))
-        return replace(needs, working=needs.working + PROCESS_BYTES)
+        return replace(needs, working=needs.working + self.process_bytes)
 
     def taken(self, rank: int, ranks: int, context: int) -> Runs:
         """The same for every run of layers, in the terms of `room`."""
@@ -101,11 +120,17 @@ class Demand:
         cache = run_totals([each.cache(context) for each in layers])
         fixed[0, -1], cache[0, -1] = whole.weights + whole.working, whole.cache(context)
         if self.settings.kv_cache_memory_bytes is None:
-            return np.stack([PROCESS_BYTES + fixed + np.floor(cache / SHARE_OF_SPARE_MEMORY) + 1])
-        return np.stack([PROCESS_BYTES + fixed, cache])
+            return np.stack([self.process_bytes + fixed + np.floor(cache / self.cache_share) + 1])
+        return np.stack([self.process_bytes + fixed, cache])
 
-    def room(self, memory: int) -> tuple[int, ...]:
-        budget = self.settings.kv_cache_memory_bytes
+    def usable(self, offer: Offer) -> int:
+        if not (gpu := offer.node.gpu):
+            return offer.memory
+        usable = max(0, min(offer.memory - _LEFT_TO_THE_DRIVER, int(gpu.memory * self.settings.gpu_memory_utilization)))
+        return usable - int(usable * _SHARE_FOR_LATER_ADAPTERS) * self.settings.enable_lora
+
+    def room(self, offer: Offer) -> tuple[int, ...]:
+        memory, budget = self.usable(offer), self.settings.kv_cache_memory_bytes
         return (memory,) if budget is None else (memory - budget, budget)
 
     def seconds(self, speeds: Speeds, role: Role) -> Sequence[float]:
@@ -130,10 +155,19 @@ class Demand:
         """Enough for any run of layers that ends there. Each shape of layer has buffers of its own, as has the head."""
         return self._exact(Share(range(max(end, self.layers - 1)), rank, ranks)).working
 
+    def adapter_bytes(self, share: Share) -> int:
+        return self._adapter_bytes(cut(self.spec, self.tensors, share))
+
+    def _adapter_bytes(self, part: Part) -> int:
+        return sum(native.adapter_bytes(part.adapted(changes)) for changes in self.adapters)
+
+    def _weight_bytes(self, part: Part) -> int:
+        return native.weight_bytes(part.tensors)
+
     def _measured(self, share: Share) -> Needs:
         part = cut(self.spec, self.tensors, share)
         spec, adapters = part.spec, [part.adapted(changes) for changes in self.adapters]
-        weights = native.weight_bytes(part.tensors) + sum(map(native.adapter_bytes, adapters))
+        weights = self._weight_bytes(part) + self._adapter_bytes(part)
         working = native.working_bytes(spec, self.limits) + native.adapter_working_bytes(adapters, spec, self.limits)
         return self.needs_of(spec, weights, working, native.page_bytes)
 
@@ -151,3 +185,24 @@ class Demand:
             context_limit=self.spec.context_limit,
             windows=tuple(Window(page, most) for page, most in windows if most),
         )
+
+
+class TorchDemand(Demand):
+    """It is worked out without torch, which the server's machine may lack. Packed weights keep about their size."""
+
+    def __init__(self, plain: Demand, is_gpu: bool, float_bytes: int) -> None:
+        super().__init__(plain.name, plain.spec, plain.tensors, plain.settings, plain.adapters)
+        self._float_bytes = float_bytes
+        self.process_bytes, self.cache_share = (GPU_MARGIN, 1) if is_gpu else (TORCH_BYTES, SHARE_OF_SPARE_MEMORY)
+
+    def _adapter_bytes(self, part: Part) -> int:
+        return 2 * super()._adapter_bytes(part)  # Those of 16 bits are widened.
+
+    def _weight_bytes(self, part: Part) -> int:
+        matrices = {unadapted(tensor) for tensor in part.tensors.values() if len(tensor.shape) == 2}
+        floats = (matrix for matrix in matrices if matrix.encoding in ("F32", "F16", "BF16"))
+        return super()._weight_bytes(part) + sum(math.prod(it.shape) * self._float_bytes - it.nbytes for it in floats)
+
+    def _measured(self, share: Share) -> Needs:
+        needs = super()._measured(share)
+        return replace(needs, working=int(needs.working * _TORCH_WORK))

@@ -57,7 +57,8 @@ def load_engine(settings: EngineSettings, progress: Progress = no_progress) -> E
 def load(settings: EngineSettings, progress: Progress = no_progress, found: Findings | None = None) -> Loaded:
     cluster = settings.cluster
     device = None if cluster else device_for(settings)
-    settings.log_those_without_effect(on_torch=device is not None)
+    if cluster is None:
+        settings.log_those_without_effect(on_torch=device is not None)
     speculation = speculation_of(settings.speculative_config)
     has_draft = speculation is not None and speculation.model is not None
     machine = native.Machine(1 if cluster and not has_draft else settings.threads)
@@ -78,7 +79,7 @@ def load(settings: EngineSettings, progress: Progress = no_progress, found: Find
 
     spread = Spread(demand_of(model, settings), cluster, adapters, progress)
     try:
-        loaded = _served(model, settings, spread, speculator)
+        loaded = _served(model, spread.settings, spread, speculator)
         weakref.finalize(loaded.engine, spread.fleet.abandon).atexit = False
     except BaseException:
         spread.fleet.close()

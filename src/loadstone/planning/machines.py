@@ -22,6 +22,8 @@ class Machine:
     """On all of its cores, and then perhaps on fewer."""
     wire: Wire | None
     """To the others."""
+    has_gpu: bool = False
+    """It is not simulated."""
 
     @cached_property
     def offer(self) -> Offer:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from loadstone.checkpoint import printable
+from loadstone.checkpoint.messages import listing
 from loadstone.engine.capacity import size
 from loadstone.engine.settings import EngineSettings
 from loadstone.load.svg import Panel, figure
@@ -23,6 +24,15 @@ def flags_of(layout: Layout) -> list[str]:
 
 
 def verdict(plan: Plan) -> str:
+    if not (names := [machine.node.name for machine in plan.machines if machine.has_gpu]):
+        return _verdict_on_cpus(plan)
+    return (
+        f"{_verdict_on_cpus(plan)}\nOnly CPUs were simulated, so this holds only with --device cpu. Without that flag, "
+        f"the GPUs of {listing(names)} are used, which these figures say nothing about."
+    )
+
+
+def _verdict_on_cpus(plan: Plan) -> str:
     best, load = plan.outcomes[0], plan.load
     nodes, trial = best.deployment.nodes, best.at_goodput
     if not best.goodput:

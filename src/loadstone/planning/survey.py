@@ -9,9 +9,11 @@ from concurrent.futures import Future
 from typing import Any
 
 from loadstone.checkpoint import printable
+from loadstone.cluster.devices.finding import has_cards
 from loadstone.cluster.hosts import Hosts, Node, Process
 from loadstone.cluster.placing.probe import Probe, probe_for
 from loadstone.cluster.placing.speeds import ANY_WEIGHTS, kept_busy, measure
+from loadstone.cluster.settings import DeviceSettings
 from loadstone.cluster.upkeep.roster import Roster
 from loadstone.cluster.wire.ports import new_secret
 from loadstone.engine.demand import Demand
@@ -39,7 +41,9 @@ def this_machine(demand: Demand) -> Machine:
     if half := cores // 2:
         with kept_busy(cores - half, probe):
             speeds.append(measure(half, probe, _TRIALS))
-    return Machine(Node(name, name, "127.0.0.1", cores, is_local=True), available_memory(), tuple(speeds), wire=None)
+    return Machine(
+        Node(name, name, "127.0.0.1", cores, is_local=True), available_memory(), tuple(speeds), None, has_cards()
+    )
 
 
 def _share_of_cores(cores: int, probe: Probe) -> float:
@@ -62,12 +66,18 @@ def warn_of_other_weights(machines: Sequence[Machine], demand: Demand) -> None:
 
 
 def survey(hosts: Hosts, demand: Demand) -> list[Machine]:
-    with contextlib.closing(Roster(hosts, probe_for(demand.spec, demand.tensors), None, fewest_measured=1)) as roster:
-        offered = roster.first_offers()
+    with contextlib.closing(
+        Roster(hosts, probe_for(demand.spec, demand.tensors), None, DeviceSettings(device="auto"), fewest_measured=1)
+    ) as roster:
+        everything = roster.first_offers()
+    offered, gpus = [it for it in everything if not it.node.gpu], {it.node.machine for it in everything if it.node.gpu}
     if not offered:
         raise LoadstoneError("No node of the cluster could be measured. Check that each has CPUs, and Loadstone.")
     wires = _wires(hosts, [offer.node for offer in offered]) if offered[1:] else {}
-    return [Machine(offer.node, offer.memory, (offer.speeds,), wires.get(offer.node)) for offer in offered]
+    return [
+        Machine(offer.node, offer.memory, (offer.speeds,), wires.get(offer.node), offer.node in gpus)
+        for offer in offered
+    ]
 
 
 def _wires(hosts: Hosts, nodes: list[Node]) -> dict[Node, Wire]:

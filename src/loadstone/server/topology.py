@@ -5,14 +5,12 @@ import sys
 
 import psutil
 
-from loadstone.cluster.hosts import Node
+from loadstone.cluster.hosts import Chip, Node
 from loadstone.cluster.placement import WorkerStatus
 from loadstone.cluster.placing.topology import ranges_of
 from loadstone.diagnosis.layers import StoredTensor
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
-
-_NO_GPU = {"backend": "CPU", "vram_bytes": 0, "tflops": 0.0}
 
 
 def topology(service: Service) -> Json:
@@ -21,9 +19,15 @@ def topology(service: Service) -> Json:
     workers, nodes = fleet.status(), fleet.nodes()
 
     def layers_on(*nodes: Node) -> list[str]:
-        held = {layer for each in workers if each.post.node in nodes for layer in each.post.share.layers}
+        held = {layer for each in workers if each.post.node.machine in nodes for layer in each.post.share.layers}
         return [names[layer] for layer in sorted(held)]
 
+    def gpus_on(*nodes: Node) -> list[Chip]:
+        return list(
+            dict.fromkeys(it.post.node.gpu for it in workers if it.post.node.gpu and it.post.node.machine in nodes)
+        )
+
+    here = [node for node in nodes if node.is_local]
     return {
         "model": service.report.family,
         "model_id": service.model_name,
@@ -32,13 +36,14 @@ def topology(service: Service) -> Json:
         "memory_bytes": psutil.Process().memory_info().rss,
         "layer_size_bytes": sum(layer["total_bytes"] for layer in details.values()) // max(1, len(details)),
         "master": {
-            "device": "cpu",
-            "layers": layers_on(*(node for node in nodes if node.is_local)) if service.is_spread else names,
+            "layers": layers_on(*here) if service.is_spread else names,
             "hostname": socket.gethostname(),
             "os": "macos" if sys.platform == "darwin" else sys.platform,
-            **_NO_GPU,
+            **_hardware(gpus_on(*here)),
         },
-        "workers": [_cake_worker(node, layers_on(node)) for node in nodes if not node.is_local],
+        "workers": [
+            _cake_worker(node, layers_on(node)) | _hardware(gpus_on(node)) for node in nodes if not node.is_local
+        ],
         "layer_details": details,
         **_stages(service, workers),
     }
@@ -48,7 +53,7 @@ def nodes_and_stages(service: Service) -> Json:
     """For the web page. A node that is not answering may still have workers that do."""
     fleet = service.engine.fleet
     workers = fleet.status()
-    nodes = {node.name: node for node in (*(each.post.node for each in workers), *fleet.nodes())}
+    nodes = {node.name: node for node in (*(each.post.node.machine for each in workers), *fleet.nodes())}
     listed = [{"name": node.name, "address": node.address, "cores": node.cores} for node in nodes.values()]
     return {"nodes": listed, **_stages(service, workers)}
 
@@ -59,7 +64,7 @@ def _stages(service: Service, workers: list[WorkerStatus]) -> Json:
 
 
 def _stage(worker: WorkerStatus, names: list[str]) -> Json:
-    post, share = worker.post, worker.post.share
+    post, share, chip = worker.post, worker.post.share, worker.post.node.chip
     return {
         "node": post.node.name,
         "role": worker.role,
@@ -68,6 +73,9 @@ def _stage(worker: WorkerStatus, names: list[str]) -> Json:
         "rank": share.rank,
         "ranks": share.ranks,
         "layers": ranges_of([names[layer] for layer in share.layers]),
+        "backend": "torch" if chip else "native",
+        "device": chip.place if chip else "cpu",
+        "gpu": chip.name if chip and chip.is_gpu else None,
         "threads": post.threads,
         "process_id": worker.process_id,
         "weight_bytes": worker.weight_bytes,
@@ -80,7 +88,14 @@ def _stage(worker: WorkerStatus, names: list[str]) -> Json:
 
 def _cake_worker(node: Node, layers: list[str]) -> Json:
     named = {"name": node.name, "host": node.address, "hostname": node.name}
-    return {**named, "description": None, "layers": layers, "os": "", **_NO_GPU}
+    return {**named, "description": None, "layers": layers, "os": ""}
+
+
+def _hardware(gpus: list[Chip]) -> Json:
+    """Of those that hold layers."""
+    device = gpus[0].place.partition(":")[0] if gpus else "cpu"
+    backend = {"cpu": "CPU", "cuda": "CUDA", "mps": "Metal"}[device]
+    return {"device": device, "backend": backend, "vram_bytes": sum(gpu.memory for gpu in gpus), "tflops": 0.0}
 
 
 def _layer_details(layer: str, tensors: list[StoredTensor]) -> Json:

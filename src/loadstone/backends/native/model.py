@@ -14,6 +14,7 @@ from loadstone.backends.native.stage_recorder import StageRecorder
 from loadstone.backends.native.steps import Bounds, LaidOut, lay_out
 from loadstone.backends.native.values import Buffer, Value
 from loadstone.backends.native.weights import Weights
+from loadstone.backends.states import ENCODED, HIDDEN, LOGITS
 from loadstone.checkpoint import Tensor
 from loadstone.model.adapters import Changes
 from loadstone.model.forward import encode, forward
@@ -22,8 +23,6 @@ from loadstone.model.spec import ModelSpec, Weight
 from loadstone.model.stage import Stack, StageSpec, as_stage
 from loadstone.model.step import Piece, Step, StepLimits
 from loadstone.progress import Progress, no_progress
-
-LOGITS, _HIDDEN, _ENCODED = "logits", "hidden", "encoded"
 
 
 @dataclass
@@ -90,20 +89,19 @@ class NativeModel:
         self._sites = Sites()
         self._adapters: dict[int, ResidentAdapter] = {}
 
-        def new_pass(name: str, stack: Stack, limits: StepLimits) -> _Pass:
-            embedding, of_encoder = stack.embedding, name == _ENCODED
-            positions = embedding.positions.shape[0] if embedding and embedding.positions else None
-            bounds = Bounds(stage.vocab_size, positions, groups, counts, limits, of_encoder)
-            recorder = StageRecorder(weights, groups, self._pages.caches, limits, self._sites, of_encoder)
+        def new_pass(name: str, stack: Stack) -> _Pass:
+            embedding, of_encoder = stack.embedding, name == ENCODED
+            bounds = Bounds.of(stage, counts, limits, of_encoder)
+            recorder = StageRecorder(weights, groups, self._pages.caches, bounds.limits, self._sites, of_encoder)
             recorder.collectives = collectives
             return _Pass(name, recorder, bounds, traced, {}, None if embedding else recorder.given(stage.width))
 
         self._passes: list[_Pass] = []
         if stage.encoder:
-            self._passes.append(each := new_pass(_ENCODED, stage.encoder, StepLimits(limits.encoder_tokens, 0)))
+            self._passes.append(each := new_pass(ENCODED, stage.encoder))
             each.result = encode(stage, each.recorder, each.taken, each.watch)
         if stage.decoder:
-            self._passes.append(each := new_pass(_HIDDEN, stage.decoder, limits))
+            self._passes.append(each := new_pass(HIDDEN, stage.decoder))
             each.result = forward(stage, each.recorder, each.taken, each.watch)
 
     @property
@@ -123,16 +121,16 @@ class NativeModel:
         """
         given = {}
         for each in self._passes:
-            if each.name == _ENCODED and not step.encodings:
+            if each.name == ENCODED and not step.encodings:
                 continue
-            pieces = step.encodings if each.name == _ENCODED else step.pieces
+            pieces = step.encodings if each.name == ENCODED else step.pieces
             if not each.run(self._machine, pieces, self._adapters, taken):
                 return None
             if each.result:
                 given[each.name] = each.rows_of(each.result)
         if not self._is_last:
             return given
-        return {LOGITS: given[_HIDDEN]} if _HIDDEN in given else {}
+        return {LOGITS: given[HIDDEN]} if HIDDEN in given else {}
 
     def export_pages(self, region: Region, pages: Sequence[int]) -> NDArray[np.uint8]:
         """A copy, by page, layer and head. Any thread may call this, during any step that does not write the pages."""

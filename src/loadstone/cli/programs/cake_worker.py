@@ -6,7 +6,7 @@ from loadstone.cli.values import choice
 from loadstone.cluster.home.settings import WorkerSettings
 from loadstone.errors import SettingsError
 
-_SETTINGS = {"cluster_key": "key", **{name: name for name in ("name", "address", "model", "threads", "join")}}
+_SETTINGS = {"cluster_key": "key", **{name: name for name in ("name", "address", "model", "threads", "join", "device")}}
 
 
 WORKER_FLAGS = [

@@ -4,20 +4,22 @@ import itertools
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from typing import Any
 
 from loadstone.backends import native
 from loadstone.checkpoint import Tensor
 from loadstone.cluster.driver.formation import Formation, joint_progress
 from loadstone.cluster.driver.remote import Remote
 from loadstone.cluster.driver.watch import Watch
-from loadstone.cluster.hosts import Hosts
+from loadstone.cluster.hosts import Hosts, Node
 from loadstone.cluster.lanes import Lane, WorkerLost
-from loadstone.cluster.placement import Placement, Post, WorkerStatus
+from loadstone.cluster.placement import Placement, Post, Usage, WorkerStatus
+from loadstone.cluster.settings import DeviceSettings
 from loadstone.cluster.supply.stock import Stock
-from loadstone.cluster.wire.messages import AddAdapter, Check, Load
+from loadstone.cluster.wire.messages import AddAdapter, Check, Load, Open
 from loadstone.cluster.wire.ports import new_secret
 from loadstone.cluster.wire.pulse import Patience
 from loadstone.cluster.wire.wiring import posts_of, wire
@@ -33,6 +35,9 @@ logger = logging.getLogger(__name__)
 
 _CLOSED = "The workers were shut down."
 
+Fit = Callable[[Placement, Sequence[tuple[Node, Usage]]], Placement]
+"""The same workers, with the pages that their GPUs turn out to have room for."""
+
 
 class Crew:
     """Any thread may use it."""
@@ -45,10 +50,12 @@ class Crew:
         limits: StepLimits,
         on_loss: Callable[[WorkerLost, Post], None],
         patience: Patience | None = None,
+        devices: DeviceSettings | None = None,
     ) -> None:
         """`on_loss` is called once for a formation, even while it loads, before its futures fail. It must not wait."""
         self._hosts, self._spec, self._tensors, self._limits = hosts, spec, tensors, limits
         self._patience, self._secret, self._stock = patience or Patience(), new_secret(), Stock(tensors)
+        self._devices = devices or DeviceSettings()
         self._numbers = itertools.count(1)
         self._parts: dict[Share, Part] = {}
         self._adapters: dict[int, tuple[Changes, Stock]] = {}
@@ -60,10 +67,10 @@ class Crew:
         """Held while workers or adapters are being loaded."""
         self._watch = Watch(self._patience, on_loss, self._drop_unless_busy)
 
-    def form(self, placement: Placement, progress: Progress = no_progress) -> tuple[Lane, ...]:
+    def form(self, placement: Placement, progress: Progress = no_progress, fit: Fit | None = None) -> tuple[Lane, ...]:
         """Lanes with empty caches; all earlier ones fail. A live worker whose Post is unchanged keeps its weights.
 
-        Raises WorkerLost, or a worker's own error with the name of its node.
+        `fit` settles the caches' sizes. Raises WorkerLost, or a worker's own error with the name of its node.
         """
         shares = {post.share for post in posts_of(placement)}
         parts = {share: self._parts.get(share) or cut(self._spec, self._tensors, share) for share in shares}
@@ -75,7 +82,9 @@ class Crew:
                 formation.wait(remote.started for remote in formation.remotes)
                 _warn_of_unlike_kernels(formation.remotes)
                 lanes = formation.link()
-                self._load(formation, progress)
+                usages = self._load(formation, progress)
+                fitted = fit(placement, usages) if fit and usages else placement
+                self._open(formation, fitted)
                 self._drop()
                 lost = frozenset(number for number in self._adapters if not self._restore_adapter(formation, number))
             except BaseException as error:
@@ -86,7 +95,10 @@ class Crew:
                 raise
             for remote in formation.remotes:
                 remote.withdraw_offers()
-            return tuple(replace(lane, lost_adapters=lost) for lane in lanes)
+            return tuple(
+                replace(lane, pages=placed.pages, lost_adapters=lost)
+                for lane, placed in zip(lanes, fitted, strict=True)
+            )
 
     def add_adapter(self, number: int, changes: Changes) -> None:
         """Returns once steps may name it. Without lanes, it is kept for the next ones. No number is used twice."""
@@ -95,7 +107,7 @@ class Crew:
             self._adapters[number] = changes, Stock(changes)
             if not (formation := self._formation) or formation.has_ended:
                 return
-            given: list[Future[None]] = []
+            given: list[Future[Any]] = []
             try:
                 given = self._give_adapter(formation, number)
                 formation.wait(given)
@@ -142,7 +154,9 @@ class Crew:
             remotes: list[Remote] = []
             try:
                 for old, post in zip(kept, posts, strict=True):
-                    remotes.append(old or Remote(self._hosts, post, self._secret, self._patience, self._watch.note))
+                    remotes.append(
+                        old or Remote(self._hosts, post, self._devices, self._secret, self._patience, self._watch.note)
+                    )
             except BaseException:
                 for remote in remotes:
                     remote.end()
@@ -151,7 +165,7 @@ class Crew:
             self._watch.follow(self._formation)
             return self._formation
 
-    def _load(self, formation: Formation, progress: Progress) -> None:
+    def _load(self, formation: Formation, progress: Progress) -> list[tuple[Node, Usage]]:
         new = [remote for remote in formation.remotes if not remote.is_loaded]
         sizes = [native.weight_bytes(self._parts[remote.post.share].tensors) for remote in new]
 
@@ -167,11 +181,17 @@ class Crew:
             checks.append(remote.order(Check(post.node, post.threads, offer.manifest), offer))
         formation.wait(checks, report)
         loads = []
-        for remote, wiring in zip(formation.remotes, formation.wirings, strict=True):
+        for remote in formation.remotes:
             remote.is_checked = True
-            loads.append(remote.order(Load(formation.placement[wiring.lane].pages, self._limits)))
+            loads.append(remote.order(Load(self._limits)))
         formation.wait(loads, report)
-        for remote in new:
+        pairs = zip(formation.remotes, loads, strict=True)
+        return [(remote.post.node, usage) for remote, load in pairs if (usage := load.result())]
+
+    def _open(self, formation: Formation, fitted: Placement) -> None:
+        pairs = zip(formation.remotes, formation.wirings, strict=True)
+        formation.wait([remote.order(Open(fitted[wiring.lane].pages)) for remote, wiring in pairs])
+        for remote in formation.remotes:
             remote.is_loaded = True
 
     def _restore_adapter(self, formation: Formation, number: int) -> bool:
@@ -184,7 +204,7 @@ class Crew:
         formation.wait(given)
         return True
 
-    def _give_adapter(self, formation: Formation, number: int) -> list[Future[None]]:
+    def _give_adapter(self, formation: Formation, number: int) -> list[Future[Any]]:
         changes, stock = self._adapters[number]
         offers = {share: stock.offer(part.adapted(changes)) for share, part in self._parts.items()}
         pairs = ((remote, offers[remote.post.share]) for remote in formation.remotes)
@@ -211,7 +231,7 @@ def _take(remotes: list[Remote], post: Post) -> Remote | None:
 
 
 def _warn_of_unlike_kernels(remotes: list[Remote]) -> None:
-    kernels = {remote.name: remote.instruction_set for remote in remotes}
+    kernels = {remote.name: remote.instruction_set for remote in remotes if not remote.post.node.chip}
     if len(set(kernels.values())) > 1:
         logger.warning(
             "The nodes run different kernels (%s), so results are not bit-identical to one machine's, and may change "

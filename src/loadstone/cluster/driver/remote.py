@@ -9,23 +9,38 @@ from importlib.metadata import version
 from loadstone.checkpoint import printable
 from loadstone.cluster.hosts import Hosts, Process
 from loadstone.cluster.lanes import WorkerLost
-from loadstone.cluster.placement import Post
+from loadstone.cluster.placement import Post, Usage
+from loadstone.cluster.settings import DeviceSettings
 from loadstone.cluster.supply.manifest import Request
 from loadstone.cluster.supply.stock import Offer
 from loadstone.cluster.threads import start_thread
 from loadstone.cluster.wire.links import Link, LinkBroken
-from loadstone.cluster.wire.messages import CONTROL, SUPPLY, Complaint, Done, Fault, Order, Ping, Report, portable
+from loadstone.cluster.wire.messages import (
+    CONTROL,
+    SUPPLY,
+    Complaint,
+    Done,
+    Exhaustion,
+    Fault,
+    Order,
+    Ping,
+    Report,
+    portable,
+)
 from loadstone.cluster.wire.ports import Address, dial
 from loadstone.cluster.wire.pulse import Patience
 from loadstone.cluster.worker.process import Worker
 from loadstone.errors import CheckpointError, LoadstoneError, SettingsError
 
-Notice = Callable[["Remote", Complaint | Fault | None], None]
+Trouble = Complaint | Exhaustion | Fault
+Notice = Callable[["Remote", Trouble | None], None]
 """Called from any thread, with what a worker said; or with None when it has a `fault`."""
 
 
 class Remote:
-    def __init__(self, hosts: Hosts, post: Post, secret: bytes, patience: Patience, notice: Notice) -> None:
+    def __init__(
+        self, hosts: Hosts, post: Post, devices: DeviceSettings, secret: bytes, patience: Patience, notice: Notice
+    ) -> None:
         """Returns at once."""
         self.post, self.name = post, printable(post.node.name)
         self.fault: str | None = None
@@ -38,22 +53,22 @@ class Remote:
         """Like every future here, it is never finished if the worker is lost."""
         self._secret, self._patience, self._notice = secret, patience, notice
         self._lock, self._tickets = threading.Lock(), itertools.count()
-        self._awaited: dict[int, Future[None]] = {}
+        self._awaited: dict[int, Future[Usage | None]] = {}
         self._offers: dict[int, Offer] = {}
         self._links: dict[str, Link] = {}
-        process = hosts.start(post.node, Worker, post.node.address, secret)
+        process = hosts.start(post.node.machine, Worker, post.node, secret, devices, gpus=int(bool(post.node.gpu)))
         self._process: Process | None = process
         process.call("introduce").add_done_callback(lambda call: start_thread("control", self._run, call))
 
     def dial(self, label: str) -> Link:
         return dial(self.address, self._secret, label)
 
-    def expect(self) -> tuple[int, Future[None]]:
+    def expect(self) -> tuple[int, Future[Usage | None]]:
         ticket = next(self._tickets)
         future = self._awaited[ticket] = Future()
         return ticket, future
 
-    def order(self, order: Order, offer: Offer | None = None) -> Future[None]:
+    def order(self, order: Order, offer: Offer | None = None) -> Future[Usage | None]:
         """The worker may ask for what is offered until `withdraw_offers`."""
         ticket, future = self.expect()
         if offer:
@@ -125,17 +140,17 @@ class Remote:
             self.silent_beats, self._links = 0, links
         start_thread("supply", self._supply, links[SUPPLY])
 
-    def _heed(self, message: Done | Report | Complaint | Fault) -> None:
+    def _heed(self, message: Done | Report | Trouble) -> None:
         self.silent_beats = 0
         match message:
             case Report():
                 self.report = message
-            case Done(ticket, error):
+            case Done(ticket, error, usage):
                 if future := self._awaited.pop(ticket, None):
-                    future.set_exception(self._named(error)) if error else future.set_result(None)
+                    future.set_exception(self._named(error)) if error else future.set_result(usage)
             case Fault(formation, error):
                 self._notice(self, Fault(formation, self._named(error)))
-            case Complaint():
+            case Complaint() | Exhaustion():
                 self._notice(self, message)
 
     def _supply(self, link: Link) -> None:

@@ -5,16 +5,21 @@ import queue
 import time
 from collections.abc import Callable
 
+from loadstone.checkpoint import printable
 from loadstone.cluster.driver.blame import Inquiry
 from loadstone.cluster.driver.formation import Formation
-from loadstone.cluster.driver.remote import Remote
+from loadstone.cluster.driver.remote import Remote, Trouble
 from loadstone.cluster.lanes import WorkerLost
 from loadstone.cluster.placement import Post
 from loadstone.cluster.threads import start_thread
-from loadstone.cluster.wire.messages import Complaint, Fault
+from loadstone.cluster.wire.messages import Complaint, Exhaustion, Fault
 from loadstone.cluster.wire.pulse import Patience
 
 logger = logging.getLogger(__name__)
+
+
+class Exhausted(WorkerLost):
+    """Only the caches are lost. The worker lives, with its weights."""
 
 
 class Watch:
@@ -24,7 +29,7 @@ class Watch:
         self, patience: Patience, on_loss: Callable[[WorkerLost, Post], None], on_beat: Callable[[], None]
     ) -> None:
         self._patience, self._on_loss, self._on_beat = patience, on_loss, on_beat
-        self._events: queue.SimpleQueue[Formation | tuple[Remote, Complaint | Fault | None] | None]
+        self._events: queue.SimpleQueue[Formation | tuple[Remote, Trouble | None] | None]
         self._events = queue.SimpleQueue()
         self._formation: Formation | None = None
         self._inquiry = Inquiry([], patience)
@@ -33,7 +38,7 @@ class Watch:
     def follow(self, formation: Formation) -> None:
         self._events.put(formation)
 
-    def note(self, remote: Remote, message: Complaint | Fault | None) -> None:
+    def note(self, remote: Remote, message: Trouble | None) -> None:
         self._events.put((remote, message))
 
     def close(self) -> None:
@@ -55,12 +60,16 @@ class Watch:
                 self._beat()
             self._judge()
 
-    def _heed(self, remote: Remote, message: Complaint | Fault | None) -> None:
+    def _heed(self, remote: Remote, message: Trouble | None) -> None:
         if message and (formation := self._formation) and message.formation == formation.number:
-            if isinstance(message, Fault):
-                formation.end(message.error)
-            else:
-                self._inquiry.hear(remote, message.about)
+            match message:
+                case Fault():
+                    formation.end(message.error)
+                case Complaint():
+                    self._inquiry.hear(remote, message.about)
+                case Exhaustion() if not formation.has_ended:
+                    where = printable(remote.post.node.label)
+                    self._end(formation, Exhausted(f"The worker on node {where} ran out of memory."), remote.post)
 
     def _beat(self) -> None:
         for remote in self._formation.remotes if self._formation else ():
@@ -75,12 +84,14 @@ class Watch:
         if not formation.has_ended and (verdict := self._inquiry.verdict()):
             remote, fault = verdict
             remote.fault = fault
-            error = WorkerLost(f"The worker on node {remote.name} {fault}.")
-            try:
-                self._on_loss(error, remote.post)
-            except Exception:
-                logger.exception("A lost worker could not be reported.")
-            formation.end(WorkerLost(*error.args))
+            self._end(formation, WorkerLost(f"The worker on node {remote.name} {fault}."), remote.post)
         for remote in formation.remotes:
             if remote.fault:
                 remote.end()
+
+    def _end(self, formation: Formation, error: WorkerLost, post: Post) -> None:
+        try:
+            self._on_loss(error, post)
+        except Exception:
+            logger.exception("A lost worker could not be reported.")
+        formation.end(WorkerLost(*error.args))

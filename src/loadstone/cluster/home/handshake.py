@@ -21,7 +21,7 @@ from loadstone.checkpoint.messages import printable
 from loadstone.checks import FLAG
 from loadstone.cluster.home.channel import FOREIGN, Broken, Channel, Message
 from loadstone.cluster.home.secret import SALT_BYTES, Secret
-from loadstone.cluster.home.settings import MODEL, NAME, THREADS
+from loadstone.cluster.home.settings import DEVICE, MODEL, NAME, THREADS
 from loadstone.cluster.release import release
 
 PROTOCOL = 1
@@ -55,6 +55,7 @@ class Introduction:
     cores: int
     model: str | None
     versions: dict[str, str]
+    device: str = "auto"
 
 
 async def greet_worker(channel: Channel, secret: Secret, name: str) -> Introduction:
@@ -70,10 +71,12 @@ async def greet_worker(channel: Channel, secret: Secret, name: str) -> Introduct
     told, is_signed = await channel.read()
     if not is_signed:
         raise OtherKey(told.get("name"))
-    rules = {"name": NAME, "is_named": FLAG, "cores": THREADS, "model": MODEL.or_none()}
+    rules = {"name": NAME, "is_named": FLAG, "cores": THREADS, "model": MODEL.or_none(), "device": DEVICE.or_none()}
     if not (all(rule.holds(told.get(key)) for key, rule in rules.items()) and isinstance(told.get("versions"), dict)):
         raise Broken(FOREIGN)
-    return Introduction(told["name"], told["is_named"], told["cores"], told.get("model"), told["versions"])
+    return Introduction(
+        told["name"], told["is_named"], told["cores"], told.get("model"), told["versions"], told.get("device") or "auto"
+    )
 
 
 async def greet_server(channel: Channel, secret_for: Callable[[bytes], Awaitable[Secret]]) -> tuple[str, Secret]:

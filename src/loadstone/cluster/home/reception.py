@@ -138,7 +138,9 @@ class Reception:
         try:
             reply = await channel.receive()
             if NAME.holds(reply.get("node")) and NAME.holds(reply.get("address")):
-                guest.node = Node(reply["node"], guest.name, reply["address"], told.cores, model=told.model)
+                guest.node = Node(
+                    reply["node"], guest.name, reply["address"], told.cores, model=told.model, device=told.device
+                )
                 logger.info("%s has joined, with %d %s.", shown, told.cores, "cores" if told.cores > 1 else "core")
                 self.changed.set()
                 reply = await channel.receive()

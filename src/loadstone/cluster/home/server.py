@@ -76,8 +76,8 @@ class HomeHosts:
         joined = [guest.node for guest in self._reception.guests if guest.node]
         return [self._own, *sorted(joined, key=lambda node: node.name)]
 
-    def start(self, node: Node, make: Callable[..., object], *arguments: Any) -> Process:
-        process = self._head.start(node, make, *arguments)
+    def start(self, node: Node, make: Callable[..., object], *arguments: Any, gpus: int = 0) -> Process:
+        process = self._head.start(node, make, *arguments, gpus=gpus)
         with self._lock:
             self._processes.setdefault(node.id, weakref.WeakSet()).add(process)
         if all(other.id != node.id for other in self.nodes()):

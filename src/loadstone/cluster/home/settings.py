@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from loadstone.backends.choice import DEVICES, device_named
 from loadstone.checks import Rule, whole
 from loadstone.errors import SettingsError
 
@@ -26,6 +27,7 @@ def _is_address(value: Any) -> bool:
 
 NAME = Rule("one line of at most 100 characters", lambda value: _is_line(value, 100))
 MODEL = Rule("a path or id of at most 1024 characters", lambda value: isinstance(value, str) and 0 < len(value) <= 1024)
+DEVICE = Rule(DEVICES, lambda value: isinstance(value, str) and device_named(value) is not None)
 THREADS = whole(1, 4096)
 ADDRESS = Rule("HOST or HOST:PORT, with a name or an IPv4 address, such as 192.168.1.2", _is_address)
 
@@ -59,10 +61,19 @@ class WorkerSettings:
     threads: int | None = None
     address: str | None = None
     """Where a server can invite it."""
+    device: str = "auto"
 
     def __post_init__(self) -> None:
-        rules = {"join": ADDRESS, "name": NAME, "model": MODEL, "threads": THREADS, "address": ADDRESS}
+        rules = {
+            "join": ADDRESS,
+            "name": NAME,
+            "model": MODEL,
+            "threads": THREADS,
+            "address": ADDRESS,
+            "device": DEVICE,
+        }
         faults = [rule.or_none().fault(name, getattr(self, name)) for name, rule in rules.items()]
         faults.append(None if self.key is None else key_fault("key", self.key))
         if any(faults):
             raise SettingsError("\n".join(filter(None, faults)))
+        object.__setattr__(self, "device", device_named(self.device))

@@ -36,7 +36,9 @@ def work(settings: WorkerSettings) -> NoReturn:
     host, name, cores = resolved(host, "--address"), settings.name or host_name(), settings.threads or usable_cores()
     join = (server, server_port or SERVER_PORT) if settings.join else None
     browse_at = None if join or settings.key is None else host
-    introduction = Introduction(name, settings.name is not None, cores, _own_copy(settings.model), own_versions())
+    introduction = Introduction(
+        name, settings.name is not None, cores, _own_copy(settings.model), own_versions(), settings.device
+    )
     seeker = Seeker(settings.key or key_of_this_user(), introduction, join, browse_at)
 
     with listening(host, port, WORKER_PORT, "--address") as listener, contextlib.closing(Background()) as background:

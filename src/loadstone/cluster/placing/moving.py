@@ -14,16 +14,22 @@ def moved(placer: Placer, placement: Placement, sides: Sequence[Side]) -> Placem
     """`sides` are what was asked for. None if the model does not fit at all."""
     if not placer.offers:
         return None
-    for seating in _repairs(placer, seating_of(placement)):
+    earlier, has_gpus = _rejoined(placer, seating_of(placement)), any(node.gpu for node in placer.offers)
+    # A CPU is no spare for a GPU, and a GPU soon loads other layers.
+    repairs = [earlier] * (not _lost(placer, earlier)) if has_gpus else _repairs(placer, earlier)
+    for seating in repairs:
         if seating and (repaired := placer.filled(seating)):
             return repaired
-    return next(filter(None, map(placer.place, _humbler(sides))), None)
+    return next(filter(None, map(placer.place, [*[sides] * has_gpus, *_humbler(sides)])), None)
+
+
+def _rejoined(placer: Placer, seating: Seating) -> Seating:
+    by_name = {(node.name, node.chip): node for node in placer.offers if node not in workers_on(seating)}
+    keys = {node: (node.name, node.chip) for node in _lost(placer, seating)}
+    return _swapped(seating, {node: by_name.pop(key) for node, key in keys.items() if key in by_name})
 
 
 def _repairs(placer: Placer, seating: Seating) -> Iterator[Seating | None]:
-    by_name = {node.name: node for node in placer.offers if node not in workers_on(seating)}
-    rejoined = {node: by_name.pop(node.name) for node in _lost(placer, seating) if node.name in by_name}
-    seating = _swapped(seating, rejoined)
     if not (lost := _lost(placer, seating)):
         yield seating
     spares = [node for node in placer.offers if node not in workers_on(seating)]

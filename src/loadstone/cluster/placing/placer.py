@@ -1,17 +1,18 @@
 """Gives each worker a node, layers and threads. Nothing is read or started."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
 from typing import Protocol
 
 import numpy as np
 
-from loadstone.cluster.hosts import Node
+from loadstone.cluster.hosts import Chip, Node
 from loadstone.cluster.lanes import Role
 from loadstone.cluster.placement import PlacedLane, Placement, Post
 from loadstone.cluster.placing.dividing import Runs, divided, run_totals
+from loadstone.cluster.placing.gpus import can_be_a_stage, distinct_gpus, fewest_on_cpus, gpu_seating, most_teams
 from loadstone.cluster.placing.seating import SeatedLane, Seating, seatings, workers_on
 from loadstone.cluster.placing.speeds import Speeds
 from loadstone.cluster.settings import Side
@@ -19,6 +20,8 @@ from loadstone.model.share import Share
 
 # A node is left out of a pipeline only if that gains more than measurements differ by.
 _WORTH_A_NODE = 1.15
+# Beside a GPU, a CPU counts as so much slower than it is that it gets only the layers that do not fit.
+_RELUCTANCE = 1000
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,18 @@ class Weighable(Protocol):
     @property
     def layers(self) -> int: ...
 
+    def __hash__(self) -> int: ...
+
+    def on(self, chip: Chip | None) -> "Weighable":
+        """The same model, with its sizes on that device."""
+
     def seconds(self, speeds: Speeds, role: Role) -> Sequence[float]:
         """For each whole layer."""
 
     def taken(self, rank: int, ranks: int, context: int) -> Runs:
         """The bytes that a worker takes of each of its node's limits, which are on a further, first axis."""
 
-    def room(self, memory: int) -> tuple[int, ...]:
+    def room(self, offer: Offer) -> tuple[int, ...]:
         """Those limits."""
 
 
@@ -67,20 +75,32 @@ def seating_of(placement: Placement) -> Seating:
 class Placer:
     """Its placements have room for one whole context in each lane, and no pages yet. None means that none fits."""
 
-    def __init__(self, model: Weighable, context: int, offers: Sequence[Offer], threads: int | None = None) -> None:
+    def __init__(
+        self, model: Weighable, context: int, offers: Sequence[Offer], threads: int | None = None, spills: bool = True
+    ) -> None:
+        """Where there are GPUs, CPUs get stages only for want of them; or with `spills`, for want of their memory."""
         self.offers = {offer.node: offer for offer in offers}
-        self._layers, self._threads = model.layers, threads
-        self._room = {offer.node: np.array(model.room(offer.memory), np.float64) for offer in offers}
-        self._taken = cache(partial(model.taken, context=context))
+        self._gpus, self._cpus = distinct_gpus(self.offers), [node for node in self.offers if not node.gpu]
+        self._layers, self._threads, self._spills = model.layers, threads, spills
+        self._room = {it.node: np.array(model.room(it), np.float64) for it in offers}
+        self._sizes = cache(lambda sized, rank, ranks: sized.taken(rank, ranks, context))
+        self._sized = {node: model.on(node.chip) for node in self.offers}
         speeds = {offer.node: offer.speeds for offer in offers}
         self._seconds: Callable[[Node, int, Role], Runs] = cache(
             lambda node, threads, role: run_totals(model.seconds(speeds[node].on(threads), role))
         )
 
     def place(self, sides: Sequence[Side]) -> Placement | None:
-        if not all(map(self._holds_each_layer, sides)):
-            return None
-        tried = (self._first_that_fits(each) for each in self._choices(sides))
+        if not self._gpus:
+            holds = all(map(self._holds_each_layer, sides))
+            return self._best(sides, map(self._first_that_fits, self._choices(sides))) if holds else None
+        for on_cpus in self._counts_on_cpus(sides):
+            options = (self._gpu_seatings(each, on_cpus) for each in self._choices(sides, on_cpus))
+            if best := self._best(sides, (next(filter(None, map(self.filled, each)), None) for each in options)):
+                return best
+        return None
+
+    def _best(self, sides: Sequence[Side], tried: Iterable[Placement | None]) -> Placement | None:
         fitting = (placement for placement in tried if placement)
         if not is_open_pipeline(sides):
             return next(fitting, None)
@@ -90,13 +110,15 @@ class Placer:
 
     def filled(self, seating: Seating) -> Placement | None:
         """Shares out the layers that are not settled, so that each lane's slowest stage is as fast as can be."""
+        if not all(can_be_a_stage(stage) for lane in seating for stage in lane.stages):
+            return None
         if (fastest := self._fill(seating, self._time)) and not self.overfull(fastest):
             return fastest
         # A node's memory goes to its workers as if all those of a lane held alike.
         held: dict[Node, float] = defaultdict(float)
-        for counts in (workers_on((lane,)) for lane in seating):
-            for node, count in counts.items():
-                held[node] += count / counts.total()
+        for stages in (lane.stages for lane in seating):
+            for node, ranks in ((node, len(stage)) for stage in stages for node in stage):
+                held[node] += 1 / (len(stages) * ranks)
 
         def time_if_it_fits(lane: SeatedLane, post: Post) -> Runs:
             part = 1 / (len(lane.stages) * post.share.ranks) / held[post.node]
@@ -107,7 +129,15 @@ class Placer:
 
     def nearest(self, sides: Sequence[Side]) -> Placement | None:
         """For when none fits: one that asks as little as it can of its fullest node."""
-        return self.lightest(next(self._seatings(next(self._choices(sides)))))
+        if not self._gpus:
+            return self.lightest(next(self._seatings(next(self._choices(sides)))))
+        widest = (
+            seating
+            for on_cpus in reversed(self._counts_on_cpus(sides))
+            for each in sorted(self._choices(sides, on_cpus), key=lambda it: -(it[0].stages or 1))
+            for seating in self._gpu_seatings(each, on_cpus)
+        )
+        return next(filter(None, map(self.lightest, widest)), None)
 
     def lightest(self, seating: Seating) -> Placement | None:
         return self._fill(seating, self._strain)
@@ -116,12 +146,20 @@ class Placer:
         taken: dict[Node, Runs] = defaultdict(lambda: np.zeros(1))
         for post in posts_of(placement):
             share = post.share
-            own = self._taken(share.rank, share.ranks)[:, share.layers.start, share.layers.stop]
+            own = self._taken(post.node, share.rank, share.ranks)[:, share.layers.start, share.layers.stop]
             taken[post.node] = taken[post.node] + own
         return taken
 
     def overfull(self, placement: Placement) -> list[Node]:
         return [node for node, taken in self.taken(placement).items() if (taken > self._room[node]).any()]
+
+    def roomiest(self, nodes: Sequence[Node]) -> list[Node]:
+        """Those within a few megabytes of each other mostly keep their order."""
+        return sorted(nodes, key=lambda node: -round(self.offers[node].memory / (1 << 30)))
+
+    def _taken(self, node: Node, rank: int, ranks: int) -> Runs:
+        taken: Runs = self._sizes(self._sized[node], rank, ranks)
+        return taken
 
     def _slowest(self, placement: Placement) -> float:
         """The seconds of its slowest stage, before ranks share them."""
@@ -131,36 +169,58 @@ class Placer:
             for post in posts_of((lane,))
         )
 
-    def _choices(self, sides: Sequence[Side]) -> Iterator[Sequence[Side]]:
+    def _choices(self, sides: Sequence[Side], on_cpus: int = 0) -> Iterator[Sequence[Side]]:
         """Where the stages are left open: as many as there are nodes, or with ranks, as few as will do."""
         if sides[0].stages is not None:
             return iter([sides])
-        counts = range(1, min(len(self.offers), self._layers) + 1)
-        return ([replace(sides[0], stages=count)] for count in counts[:: -1 if is_open_pipeline(sides) else 1])
+        most = most_teams(self._gpus, sides[0].ranks) + on_cpus if self._gpus else len(self.offers)
+        counts = range(on_cpus + 1, min(most, self._layers) + 1)
+        return (
+            [replace(sides[0], stages=count)] for count in counts[:: -1 if on_cpus or is_open_pipeline(sides) else 1]
+        )
 
     def _seatings(self, sides: Sequence[Side]) -> Iterator[Seating]:
-        speed = {node: 1 / self._seconds(node, self._threads or node.cores, "both")[0, -1] for node in self.offers}
-        return seatings(sides, speed, {node: offer.memory for node, offer in self.offers.items()})
+        return seatings(sides, *self._strengths(self._cpus))
+
+    def _strengths(self, nodes: Sequence[Node]) -> tuple[dict[Node, float], dict[Node, float]]:
+        speed = {node: 1 / self._seconds(node, self._threads or node.cores, "both")[0, -1] for node in nodes}
+        return speed, {node: self.offers[node].memory for node in nodes}
+
+    def _counts_on_cpus(self, sides: Sequence[Side]) -> range:
+        if (fewest := fewest_on_cpus(sides, list(self.offers))) is None:
+            return range(0)
+        return range(fewest, max(fewest, len(self._cpus) * self._spills) + 1)
+
+    def _gpu_seatings(self, sides: Sequence[Side], on_cpus: int) -> list[Seating]:
+        """The fastest nodes, and then the roomiest. Among GPUs that are alike, those that are idle come first."""
+        speed, memory = self._strengths([*self._gpus, *self._cpus])
+        roomiest = self.roomiest(self._gpus)
+        found = (
+            gpu_seating(sides, gpus, {node: strength[node] for node in self._cpus}, on_cpus)
+            for gpus, strength in ((sorted(roomiest, key=lambda node: -speed[node]), speed), (roomiest, memory))
+        )
+        return list(dict.fromkeys(filter(None, found)))
 
     def _first_that_fits(self, sides: Sequence[Side]) -> Placement | None:
         hopeful = (seating for seating in self._seatings(sides) if self._has_room_in_all(seating))
         return next(filter(None, map(self.filled, hopeful)), None)
 
     def _holds_each_layer(self, side: Side) -> bool:
-        dearest = self._taken(0, side.ranks).diagonal(1, 1, 2).max(axis=1)
+        dearest = self._taken(self._cpus[0], 0, side.ranks).diagonal(1, 1, 2).max(axis=1)
         return any(np.all(dearest <= room) for room in self._room.values())
 
     def _has_room_in_all(self, seating: Seating) -> bool:
         widths = (len(lane.stages[0]) for lane in seating)
-        least = sum(self._taken(rank, ranks)[:, 0, -1] for ranks in widths for rank in range(ranks))
+        least = sum(self._taken(self._cpus[0], rank, ranks)[:, 0, -1] for ranks in widths for rank in range(ranks))
         return bool(np.all(least <= sum(self._room[node] for node in workers_on(seating))))
 
     def _time(self, lane: SeatedLane, post: Post) -> Runs:
-        return self._seconds(post.node, post.threads, lane.role)
+        is_spilled = not post.node.gpu and any(stage[0].gpu for stage in lane.stages)
+        return self._seconds(post.node, post.threads, lane.role) * (_RELUCTANCE if is_spilled else 1)
 
     def _strain(self, lane: SeatedLane, post: Post) -> Runs:
         room = np.maximum(self._room[post.node], 1)[:, None, None]
-        strain: Runs = (self._taken(post.share.rank, post.share.ranks) / room).max(axis=0)
+        strain: Runs = (self._taken(post.node, post.share.rank, post.share.ranks) / room).max(axis=0)
         return strain
 
     def _fill(self, seating: Seating, cost: Callable[[SeatedLane, Post], Runs]) -> Placement | None:
@@ -184,6 +244,8 @@ class Placer:
     def _shared_cores(self, node: Node, workers: int) -> list[int]:
         if self._threads:  # A node's owner may have lent fewer.
             return [min(self._threads, node.cores)] * workers
+        if node.gpu:
+            return [1] * workers
         return [max(1, (node.cores + worker) // workers) for worker in reversed(range(workers))]
 
 

@@ -39,7 +39,7 @@ def seatings(sides: Sequence[Side], speed: Mapping[Node, float], memory: Mapping
     for together in dict.fromkeys((usual, 1, widest)):
         counts = groups(together)
         for strength, all_first in ((speed, True), (memory, True), (memory, False)):
-            chosen = _apportioned(sum(counts), strength, all_first)
+            chosen = apportioned(sum(counts), strength, all_first)
             for in_turn in (False, True):
                 hands = zip(lanes, _dealt(chosen, counts, in_turn), strict=True)
                 # The strongest node comes last, since the head cannot be shared out.
@@ -49,7 +49,7 @@ def seatings(sides: Sequence[Side], speed: Mapping[Node, float], memory: Mapping
                     yield seating
 
 
-def _apportioned(count: int, strength: Mapping[Node, float], all_first: bool) -> list[Node]:
+def apportioned(count: int, strength: Mapping[Node, float], all_first: bool) -> list[Node]:
     """Nodes as often as their strength warrants, strongest first. With `all_first`, none twice while one is idle."""
     nodes, taken = list(strength), Counter[Node]()
     claims = sorted((False, -strength[node], index) for index, node in enumerate(nodes))

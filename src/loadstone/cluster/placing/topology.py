@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import yaml
 
+from loadstone.backends.choice import DEVICES, device_named
 from loadstone.checkpoint.messages import listing, printable
 from loadstone.cluster.lanes import Role
 from loadstone.errors import SettingsError
@@ -24,7 +25,7 @@ MOST_LAYERS = 4096
 _MOST_FAULTS_SHOWN = 20
 
 # cake also writes what it found out about a machine. We measure that ourselves.
-_KEYS = ("host", "description", "layers", "role", "vram_bytes", "tflops", "backend", "hostname", "os")
+_KEYS = ("host", "description", "layers", "role", "device", "vram_bytes", "tflops", "backend", "hostname", "os")
 _ROLES: dict[str, Role] = {"": "both", "both": "both", "prefill": "prefill", "decode": "decode"}
 _RANGE = re.compile(r"(.*\.)([0-9]{1,9})(?: *- *([0-9]{1,9}))?")
 
@@ -39,6 +40,7 @@ class Entry:
     role: Role
     layers: frozenset[int]
     """Counted as in a Share."""
+    device: str = "auto"
 
 
 Topology = tuple[Entry, ...]
@@ -127,9 +129,14 @@ class _Reader:
             self.faults.append(f"{shown} has no layers. List them, or write layers: [] for none.")
         if (role := _text(given.get("role"))) is None or (role := role.lower()) not in _ROLES:
             self.faults.append(f"The role of {shown} must be prefill, decode or both.")
+        named = _text(given.get("device"))
+        if named is None or (device := device_named(named or "auto")) is None:
+            self.faults.append(f"The device of {shown} must be {DEVICES}.")
+            device = "auto"
         host, port = self._address(shown, _text(given.get("host")))
         layers = frozenset(self._layers(shown, given.get("layers")))
-        return Entry(name, host, port, _text(given.get("description")) or "", _ROLES.get(role or "", "both"), layers)
+        description = _text(given.get("description")) or ""
+        return Entry(name, host, port, description, _ROLES.get(role or "", "both"), layers, device)
 
     def _address(self, worker: str, text: str | None) -> tuple[str | None, int | None]:
         if text == "":

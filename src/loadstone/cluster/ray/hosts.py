@@ -25,11 +25,11 @@ def _pickled(value: object) -> bytes:
 
 
 class Actor:
-    def __init__(self, keeper: Keeper, node: Node, recipe: bytes) -> None:
+    def __init__(self, keeper: Keeper, node: Node, recipe: bytes, gpus: int) -> None:
         self._keeper, self._node, self._name = keeper, node, uuid.uuid4().hex
         self._open: set[Future[Any]] = set()
         self.killing: Future[None] | None = None
-        keeper.ask("start", self._name, node, recipe)
+        keeper.ask("start", self._name, node, recipe, gpus)
 
     def call(self, method: str, *arguments: Any) -> Future[Any]:
         pickled = _pickled(arguments)
@@ -90,10 +90,10 @@ class RayHosts:
             pass  # A silent head says nothing about the other nodes.
         return list(self._known)
 
-    def start(self, node: Node, make: Callable[..., object], *arguments: Any) -> Actor:
+    def start(self, node: Node, make: Callable[..., object], *arguments: Any, gpus: int = 0) -> Actor:
         recipe = _pickled((make, arguments))
         with self._lock:
-            actor = Actor(self._keeper, node, recipe)
+            actor = Actor(self._keeper, node, recipe, gpus)
             self._actors = [other for other in self._actors if not other.killing] + [actor]
             if self._closed:
                 actor.kill()

@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from loadstone.checkpoint.messages import listing
 from loadstone.cluster.driver.crew import Crew
+from loadstone.cluster.driver.watch import Exhausted
 from loadstone.cluster.hosts import Node
 from loadstone.cluster.lanes import Unavailable, WorkerLost
-from loadstone.cluster.placement import Placement
+from loadstone.cluster.placement import Placement, Usage
 from loadstone.cluster.placing.placer import Offer, nodes_of
 from loadstone.cluster.upkeep.bulletin import Bulletin, Loss
 from loadstone.cluster.upkeep.roster import Roster
@@ -25,6 +26,11 @@ class Strategy(Protocol):
 
     def improved(self, placement: Placement, offers: Sequence[Offer]) -> Placement | None:
         """One that is worth a move."""
+
+    def fitted(self, placement: Placement, usages: Sequence[tuple[Node, Usage]]) -> Placement: ...
+
+    def make_room(self, node: Node) -> None:
+        """From now on, it has a smaller cache."""
 
     def described(self, placement: Placement) -> str: ...
 
@@ -52,7 +58,7 @@ class Recovery:
         is_same, began = placement == self.placement, time.monotonic()
         logger.info("%s", "Starting the lost workers again." if is_same else self._strategy.described(placement))
         try:
-            lanes = self._crew.form(placement, progress)
+            lanes = self._crew.form(placement, progress, self._strategy.fitted)
         finally:
             self._loading_seconds += time.monotonic() - began
         self.placement, self.is_formed = placement, True
@@ -62,7 +68,9 @@ class Recovery:
     def tend(self, losses: list[Loss]) -> None:
         """Does what can be done now, and waits only for workers to load."""
         if losses:
-            self._note_setback(str(losses[0][0]), [post.node for _, post in losses])
+            self._note_setback(str(losses[0][0]), [post.node.machine for _, post in losses])
+        for node in (post.node for error, post in losses if isinstance(error, Exhausted)):
+            self._strategy.make_room(node)
         if self.is_formed:
             self._improve(self._offers())
         else:
@@ -75,7 +83,7 @@ class Recovery:
 
     def _offers(self) -> list[Offer]:
         offers = self._roster.offers()
-        self.nodes = [offer.node for offer in offers]
+        self.nodes = _machines(offer.node for offer in offers)
         return offers
 
     def _note_setback(self, cause: str, nodes: list[Node], *, for_certain: bool = False) -> None:
@@ -90,7 +98,7 @@ class Recovery:
 
     def _doubt_the_silent(self) -> None:
         """Only one loss is reported, and nobody has heard from idle nodes lately."""
-        silent = {*self.nodes} - {worker.post.node for worker in self._crew.status()} - self._doubted
+        silent = {*self.nodes} - {worker.post.node.machine for worker in self._crew.status()} - self._doubted
         self._doubted |= silent
         self._roster.doubt(silent)
 
@@ -117,7 +125,7 @@ class Recovery:
 
     def _obstacle(self, offers: list[Offer], answering: list[Offer]) -> str:
         """Names the nodes that were lost earlier too, since any of them might do."""
-        if resting := [offer.node.name for offer in answering if offer not in offers]:
+        if resting := list(dict.fromkeys(offer.node.name for offer in answering if offer not in offers)):
             return f"Workers keep failing on {listing(resting)}."
         present = {offer.node.name for offer in offers}
         if names := [name for name in self._used if name not in present]:
@@ -125,7 +133,7 @@ class Recovery:
         return f"The model no longer fits in the free memory of {listing(sorted(present))}."
 
     def _moved(self, offers: list[Offer]) -> Placement | None:
-        trusted = [offer for offer in offers if offer.node not in self._shunned]
+        trusted = [offer for offer in offers if offer.node.machine not in self._shunned]
         tries = (trusted, offers) if trusted != offers else (offers,)
         return next(filter(None, (self._strategy.moved(self.placement, each) for each in tries)), None)
 
@@ -136,8 +144,10 @@ class Recovery:
             self._bulletin.publish(Unavailable(message))
 
     def _improve(self, offers: list[Offer]) -> None:
-        working, now = set(nodes_of(self.placement)), self._now()
-        trusted = [it for it in offers if it.node in working or not self._setbacks.is_on_probation(it.node, now)]
+        working, now = set(_machines(nodes_of(self.placement))), self._now()
+        trusted = [
+            it for it in offers if it.node.machine in working or not self._setbacks.is_on_probation(it.node, now)
+        ]
         if trusted != self._considered and not self._absent(offers) and working.isdisjoint(self._roster.awaited):
             self._considered = trusted
             if placement := self._strategy.improved(self.placement, trusted):
@@ -153,4 +163,8 @@ class Recovery:
             if self._bulletin.is_closed or (isinstance(error, WorkerLost) and self._bulletin.has_losses):
                 return
             newcomers = [node for node in nodes_of(placement) if node not in nodes_of(self.placement)]
-            self._note_setback(str(error), newcomers or nodes_of(placement), for_certain=True)
+            self._note_setback(str(error), _machines(newcomers or nodes_of(placement)), for_certain=True)
+
+
+def _machines(nodes: Iterable[Node]) -> list[Node]:
+    return list(dict.fromkeys(node.machine for node in nodes))

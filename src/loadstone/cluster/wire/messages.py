@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from loadstone.cluster.hosts import Node
 from loadstone.cluster.lanes import PagePairs
+from loadstone.cluster.placement import Usage
 from loadstone.cluster.supply.manifest import Manifest
 from loadstone.cluster.wire.pulse import Patience
 from loadstone.cluster.wire.wiring import Wiring
@@ -58,8 +59,12 @@ class Check:
 
 @dataclass(frozen=True)
 class Load:
-    pages: tuple[int, ...]
     limits: StepLimits
+
+
+@dataclass(frozen=True)
+class Open:
+    pages: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class AddAdapter:
     manifest: Manifest
 
 
-Order = Join | Check | Load | AddAdapter
+Order = Join | Check | Load | Open | AddAdapter
 
 # From the driver, among the steps, whose order they keep.
 
@@ -94,6 +99,8 @@ class Pull:
 class Done:
     ticket: int
     error: Exception | None = None
+    usage: Usage | None = None
+    """After Load."""
 
 
 @dataclass(frozen=True)
@@ -112,6 +119,13 @@ class Complaint:
     formation: int
     about: int
     """The number of the peer that it cannot reach; or its own, for the driver."""
+
+
+@dataclass(frozen=True)
+class Exhaustion:
+    """Its device's memory ran out. Its ranks may be waiting in a sum, so only a new formation can go on."""
+
+    formation: int
 
 
 @dataclass(frozen=True)

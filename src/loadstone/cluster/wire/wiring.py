@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from loadstone.cluster.hosts import Chip
 from loadstone.cluster.placement import Placement, Post
 from loadstone.model.regions import Region, routes
 from loadstone.model.spec import ModelSpec
@@ -23,6 +24,8 @@ class Wiring:
     """For each prefill lane, who holds which of this worker's layers and heads."""
     customers: set[int] = field(default_factory=set)
     """Those that pull from it."""
+    paired: set[int] = field(default_factory=set)
+    """The sources or customers with which pages go straight from device to device."""
 
     @property
     def links(self) -> dict[int, str]:
@@ -50,7 +53,7 @@ def wire(spec: ModelSpec, placement: Placement) -> list[Wiring]:
                 wirings[taker].upstream = giver
                 wirings[giver].downstream.append(taker)
 
-    shares = [post.share for post in posts_of(placement)]
+    shares, chips = zip(*((post.share, post.node.chip) for post in posts_of(placement)), strict=True)
     prefill = {
         lane: [each.number for each in wirings if each.lane == lane]
         for lane, placed in enumerate(placement)
@@ -62,5 +65,15 @@ def wire(spec: ModelSpec, placement: Placement) -> list[Wiring]:
             found = routes(spec, [shares[number] for number in numbers], shares[wiring.number])
             sources[lane] = [(numbers[index], region) for index, region in found]
             for index, _ in found:
-                wirings[numbers[index]].customers.add(wiring.number)
+                (source := wirings[numbers[index]]).customers.add(wiring.number)
+                if _can_pair(chips[source.number], chips[wiring.number]):
+                    source.paired.add(wiring.number)
+                    wiring.paired.add(source.number)
     return wirings
+
+
+def _can_pair(one: Chip | None, other: Chip | None) -> bool:
+    """NCCL refuses two members on one GPU."""
+    if not (one and other) or one.transport != other.transport:
+        return False
+    return not one.is_gpu or one.identity != other.identity

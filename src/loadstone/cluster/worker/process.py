@@ -10,14 +10,32 @@ from importlib.metadata import version
 
 import psutil
 
+from loadstone.backends.builds import INSTALL_EXTRA
 from loadstone.backends.native import Machine
+from loadstone.cluster.hosts import Node
+from loadstone.cluster.placement import Usage
+from loadstone.cluster.settings import DeviceSettings
 from loadstone.cluster.threads import start_thread
 from loadstone.cluster.wire import messages
 from loadstone.cluster.wire.links import Link, LinkBroken
-from loadstone.cluster.wire.messages import AddAdapter, Check, Done, Halt, Join, Load, Order, Ping, Report, portable
+from loadstone.cluster.wire.messages import (
+    AddAdapter,
+    Check,
+    Done,
+    Halt,
+    Join,
+    Load,
+    Open,
+    Order,
+    Ping,
+    Report,
+    portable,
+)
 from loadstone.cluster.wire.ports import Address, Port
 from loadstone.cluster.worker.holdings import Holdings
+from loadstone.cluster.worker.natively import NativeBackend
 from loadstone.cluster.worker.peers import Halted
+from loadstone.cluster.worker.running import Backend
 from loadstone.cluster.worker.shift import Shift
 from loadstone.cluster.worker.stepping import Tally
 from loadstone.errors import LoadstoneError, SettingsError
@@ -29,12 +47,13 @@ _UNACKNOWLEDGED_MILLISECONDS = 30_000
 
 
 class Worker:
-    def __init__(self, address: str, secret: bytes) -> None:
+    def __init__(self, node: Node, secret: bytes, devices: DeviceSettings) -> None:
+        self._backend = self._backend_for(node, devices)
         try:
-            self.port = Port(address, secret)
+            self.port = Port(node.address, secret)
         except OSError as error:
             raise SettingsError(
-                f"It cannot listen at {address}: {error.strerror}. Give the node an address of its own machine."
+                f"It cannot listen at {node.address}: {error.strerror}. Give the node an address of its own machine."
             ) from None
         self._links: list[Link] = []
         self._shift: Shift | None = None
@@ -58,6 +77,15 @@ class Worker:
         """At once: other threads may be deep in native code."""
         os._exit(0)
 
+    def _backend_for(self, node: Node, devices: DeviceSettings) -> Backend:
+        if node.chip is None:
+            return NativeBackend()
+        try:
+            from loadstone.cluster.devices.backend import TorchBackend
+        except ImportError as error:
+            raise SettingsError(f"It cannot run torch: {error}. {INSTALL_EXTRA}") from None
+        return TorchBackend(node, node.chip, devices, lambda: self.leave())
+
     def _serve(self) -> None:
         try:
             for label in (messages.CONTROL, messages.SUPPLY):
@@ -66,7 +94,7 @@ class Worker:
             if hasattr(socket, "TCP_USER_TIMEOUT"):  # Keep-alives are not sent while a reply is on its way.
                 option = socket.TCP_USER_TIMEOUT
                 self._control.socket.setsockopt(socket.IPPROTO_TCP, option, _UNACKNOWLEDGED_MILLISECONDS)
-            self._holdings = Holdings(supply)
+            self._holdings = Holdings(self._backend, supply)
             while not self._is_closed:
                 self._heed(self._control.receive())
         except LinkBroken:
@@ -86,7 +114,7 @@ class Worker:
             case (ticket, order):
                 start_thread("order", self._obey, ticket, self._work_for(ticket, order))
 
-    def _work_for(self, ticket: int, order: Order) -> Callable[[], None]:
+    def _work_for(self, ticket: int, order: Order) -> Callable[[], Usage | None]:
         if isinstance(order, Join):
             self._shift = Shift(order, self.port, self._control.post, self._holdings, self._tally)
         if not (shift := self._shift):  # It was sent just as its formation ended.
@@ -98,12 +126,14 @@ class Worker:
                 return partial(self._holdings.check, ticket, order)
             case Load():
                 return partial(shift.load, order)
+            case Open():
+                return partial(shift.open, order)
             case AddAdapter():
                 return partial(shift.add_adapter, ticket, order)
 
-    def _obey(self, ticket: int, work: Callable[[], None]) -> None:
+    def _obey(self, ticket: int, work: Callable[[], Usage | None]) -> None:
         try:
-            work()
+            usage = work()
         except (Halted, LinkBroken):  # The supply link's, and the driver sees that too.
             return
         except Exception as error:
@@ -112,7 +142,7 @@ class Worker:
             self._control.post(Done(ticket, portable(error)))
             return
         self._report()
-        self._control.post(Done(ticket))
+        self._control.post(Done(ticket, usage=usage))
 
     def _halt(self) -> None:
         shift, self._shift = self._shift, None

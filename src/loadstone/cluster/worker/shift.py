@@ -1,17 +1,19 @@
 """A worker's time in one formation: its links, its cache and the threads that use them."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from loadstone.backends import native
-from loadstone.backends.native.collectives import Collectives, RankLost
+from loadstone.backends.native.collectives import RankLost
+from loadstone.cluster.placement import Usage
 from loadstone.cluster.threads import start_thread
-from loadstone.cluster.wire.messages import AddAdapter, Fault, Join, Load, portable
+from loadstone.cluster.wire.messages import AddAdapter, Exhaustion, Fault, Join, Load, Open, portable
 from loadstone.cluster.wire.ports import Port
 from loadstone.cluster.worker.holdings import Holdings
 from loadstone.cluster.worker.pages import Pages
 from loadstone.cluster.worker.peers import Halted, Peers
+from loadstone.cluster.worker.running import OutOfRoom
 from loadstone.cluster.worker.stepping import Stepper, Tally
 
 logger = logging.getLogger(__name__)
@@ -24,45 +26,37 @@ class Shift:
         self._formation, self._wiring = order.formation, order.wiring
         self._tell, self._holdings, self._tally = tell, holdings, tally
         self._peers = Peers(order, port, tell)
-        self._collectives: Collectives | None = None
-        self._model: native.NativeModel | None = None
-        self._pages: Pages | None = None
+        self._runner = holdings.backend.runner(self._wiring, self._peers)
+        self._pages = Pages(self._runner, self._wiring, self._peers, tell)
 
     def join(self) -> None:
         self._peers.connect()
-        ranks, own = self._wiring.ranks, self._wiring.number
-        if len(ranks) > 1:
-            # Copies, since it owns what it is given. Closing the links still wakes it.
-            sockets = {rank: self._peers.links[peer].socket.dup() for rank, peer in enumerate(ranks) if peer != own}
-            try:
-                self._collectives = Collectives(ranks.index(own), sockets)
-            except RankLost:
-                self._complain_of_rank()
-                raise Halted from None
+        with self._with_ranks():
+            self._runner.connect()
         self._require_unhalted()
 
-    def load(self, order: Load) -> None:
-        model = self._model = self._holdings.model(order, self._collectives)
-        pages = self._pages = Pages(model, self._wiring, self._peers, self._tell)
+    def load(self, order: Load) -> Usage | None:
+        with self._with_ranks():
+            return self._holdings.load(order, self._runner)
+
+    def open(self, order: Open) -> None:
+        with self._with_ranks():
+            self._holdings.open(order.pages, self._runner)
         self._require_unhalted()
-        start_thread("steps", self._guarded, self._step, Stepper(model, self._wiring, self._peers, pages, self._tally))
+        stepper = Stepper(self._runner, self._wiring, self._peers, self._pages, self._tally)
+        start_thread("steps", self._guarded, self._step, stepper)
         if self._wiring.sources:
-            start_thread("fetch", self._guarded, pages.fetch)
+            start_thread("fetch", self._guarded, self._pages.fetch)
         for customer in self._wiring.customers:
-            start_thread("pages", self._guarded, pages.serve, customer)
+            start_thread("pages", self._guarded, self._pages.serve, customer)
 
     def add_adapter(self, ticket: int, order: AddAdapter) -> None:
-        assert self._model
-        self._holdings.add_adapter(ticket, order, self._model)
+        self._holdings.add_adapter(ticket, order, self._runner)
 
     def halt(self) -> None:
-        self._peers.close()
-        if self._collectives:
-            self._collectives.abort()
-        if self._model:
-            self._model.set_interrupted(True)
-        if self._pages:
-            self._pages.wake()
+        self._peers.close()  # First, since a sum that is aborted gives nonsense, which must reach nobody.
+        self._runner.halt()
+        self._pages.wake()
 
     def _require_unhalted(self) -> None:
         """What was made while the order to halt came must be halted too."""
@@ -76,16 +70,22 @@ class Shift:
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
         try:
-            work(*arguments)
+            with self._with_ranks():
+                work(*arguments)
         except Halted:
             pass
-        except RankLost:
-            self._complain_of_rank()
+        except OutOfRoom:
+            self._tell(Exhaustion(self._formation))
         except Exception as error:
             logger.exception("The worker could not go on.")
             self._tell(Fault(self._formation, portable(error)))
 
-    def _complain_of_rank(self) -> None:
-        ranks, lost = self._wiring.ranks, self._collectives and self._collectives.lost_rank
-        others = [peer for peer in ranks if peer != self._wiring.number]
-        self._peers.complain(ranks[lost] if isinstance(lost, int) else others[0])
+    @contextlib.contextmanager
+    def _with_ranks(self) -> Iterator[None]:
+        try:
+            yield
+        except RankLost:
+            wiring, lost = self._wiring, self._runner.lost_rank
+            others = [peer for peer in (*wiring.ranks, *wiring.paired) if peer != wiring.number]
+            self._peers.complain(others[0] if lost is None else wiring.ranks[lost])
+            raise Halted from None

@@ -4,14 +4,13 @@ import contextlib
 import time
 from collections import deque
 
-from loadstone.backends import native
 from loadstone.cluster.wire.links import framed
 from loadstone.cluster.wire.messages import DropAdapter, Pull
 from loadstone.cluster.wire.steps import AskUnpacker, Packed, pack_answers, unpack_step
 from loadstone.cluster.wire.wiring import Wiring
 from loadstone.cluster.worker.pages import Pages
-from loadstone.cluster.worker.peers import Halted, Peers
-from loadstone.sampling.guesses import answers_in_turn
+from loadstone.cluster.worker.peers import Peers
+from loadstone.cluster.worker.running import Runner
 
 _LATEST = 32
 
@@ -32,8 +31,8 @@ class Tally:
 
 
 class Stepper:
-    def __init__(self, model: native.NativeModel, wiring: Wiring, peers: Peers, pages: Pages, tally: Tally) -> None:
-        self._model, self._wiring, self._peers, self._pages, self._tally = model, wiring, peers, pages, tally
+    def __init__(self, runner: Runner, wiring: Wiring, peers: Peers, pages: Pages, tally: Tally) -> None:
+        self._runner, self._wiring, self._peers, self._pages, self._tally = runner, wiring, peers, pages, tally
         self._driver, self._asks = peers.links[wiring.number], AskUnpacker()
 
     def run(self) -> None:
@@ -46,7 +45,7 @@ class Stepper:
                         self._pages.pull(pull)
                     case DropAdapter(number):
                         with contextlib.suppress(KeyError):  # It may have failed to load here.
-                            self._model.drop_adapter(number)
+                            self._runner.drop_adapter(number)
 
     def _step(self, packed_step: Packed, packed_asks: Packed | None) -> None:
         step, links, taken = unpack_step(packed_step), self._peers.links, {}
@@ -55,12 +54,10 @@ class Stepper:
             with self._peers.blaming(upstream):
                 taken = links[upstream].receive()
         began = time.perf_counter()
-        if (given := self._model.run_stage(step, taken)) is None:
-            raise Halted
         if self._wiring.samples:
-            self._driver.post(pack_answers(answers_in_turn(given[native.LOGITS], asks, self._model.crew)))
-        elif self._wiring.downstream:
-            frame = framed(given)
+            self._driver.post(pack_answers(self._runner.answers(step, taken, asks)))
+        else:
+            frame = framed(self._runner.states(step, taken))
             for peer in self._wiring.downstream:
                 links[peer].post_frame(frame)
         self._tally.add(time.perf_counter() - began)

@@ -40,18 +40,19 @@ class Driver:
             row = rows[id]
             address = row["NodeManagerAddress"]
             name = row["NodeManagerHostname"] if row["NodeName"] in ("", address) else row["NodeName"]
-            node = Node(id, name, address, self._cores(row), is_local=id == self._local)
+            node = Node(id, name, address, self._cores(row), id == self._local, free_gpus=self._free_gpus(row))
             if any(name == other.name for other in self._known.values()):
                 node = replace(node, name=f"{name}-{id[:6]}")
             if node.cores:
                 self._known[id] = node
         return sorted(self._known.values(), key=lambda node: (not node.is_local, node.name))
 
-    def start(self, name: str, node: Node, recipe: bytes) -> None:
+    def start(self, name: str, node: Node, recipe: bytes, gpus: int) -> None:
         # This machine's workers read the server's own files, which a developer may edit while it runs.
         wanted = self._release.partition("+")[0] if node.is_local else self._release
         self._actors[name] = self._shell.options(
             num_cpus=0,
+            num_gpus=min(gpus, node.free_gpus or 0),
             max_restarts=0,
             max_concurrency=_CALLS_AT_ONCE,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
@@ -67,3 +68,7 @@ class Driver:
 
     def _cores(self, row: dict[str, Any]) -> int:
         return int(row["Resources"].get("CPU", 0))
+
+    def _free_gpus(self, row: dict[str, Any]) -> int | None:
+        """A Ray of our own is told of none, so its processes see all that the user's do."""
+        return None

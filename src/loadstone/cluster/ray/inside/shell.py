@@ -1,6 +1,7 @@
 """The actor. It travels as code and needs only Python, so that it can say what a node lacks."""
 
 import importlib.metadata
+import os
 import pickle
 import sys
 import traceback
@@ -13,6 +14,7 @@ class Shell:
     def __init__(self, wanted: str, recipe: bytes) -> None:
         """`wanted` is a release, or only its version number."""
         self._fault: tuple[str, Any] | None = None
+        _see_only_own_gpus()
         version = wanted.partition("+")[0]
         try:
             if (found := importlib.metadata.version("loadstone") if wanted == version else release()) != wanted:
@@ -37,6 +39,16 @@ class Shell:
             return "returned", _pickled(getattr(self._held, method)(*pickle.loads(arguments)))
         except Exception as error:
             return _raised(error)
+
+
+def _see_only_own_gpus() -> None:
+    """Some clusters tell Ray to leave all of a node's in sight, and those include other jobs'."""
+    if names := [name for name in os.environ if name.startswith("RAY_EXPERIMENTAL_NOSET_")]:
+        from ray._private.utils import set_visible_accelerator_ids
+
+        for name in names:
+            del os.environ[name]
+        set_visible_accelerator_ids()
 
 
 def _pickled(value: object) -> bytes:

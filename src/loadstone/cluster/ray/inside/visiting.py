@@ -81,7 +81,7 @@ def connect(visit: Visit) -> Ready:
 
 
 class Guest(driver.Driver):
-    """Takes only the CPUs that are free, and holds them against the cluster's other jobs while workers live."""
+    """Takes only free CPUs and GPUs, and holds them against the cluster's other jobs while workers live."""
 
     def __init__(self, ready: Ready, threads: int | None) -> None:
         super().__init__(ready)
@@ -93,10 +93,11 @@ class Guest(driver.Driver):
                 f"No node of the Ray cluster at {ready.head} has a free CPU. `ray status` shows what holds them."
             )
 
-    def start(self, name: str, node: Node, recipe: bytes) -> None:
-        super().start(name, node, recipe)
-        self._places[name] = node
-        self._reserve(node)
+    def start(self, name: str, node: Node, recipe: bytes, gpus: int) -> None:
+        super().start(name, node, recipe, gpus)
+        if not gpus:
+            self._places[name] = node
+            self._reserve(node)
 
     def kill(self, name: str) -> None:
         super().kill(name)
@@ -104,7 +105,10 @@ class Guest(driver.Driver):
             self._reserve(node)
 
     def _cores(self, row: dict[str, Any]) -> int:
-        return int(state.available_resources_per_node().get(row["NodeID"], {}).get("CPU", 0))
+        return _free(row, "CPU")
+
+    def _free_gpus(self, row: dict[str, Any]) -> int:
+        return _free(row, "GPU")
 
     def _reserve(self, node: Node) -> None:
         """Apart from the actors, since more workers than cores must still start."""
@@ -115,3 +119,7 @@ class Guest(driver.Driver):
             groups.append(placement_group([{"CPU": each}], bundle_label_selector=[{"ray.io/node-id": node.id}]))
         while len(groups) > wanted:
             remove_placement_group(groups.pop())
+
+
+def _free(row: dict[str, Any], resource: str) -> int:
+    return int(state.available_resources_per_node().get(row["NodeID"], {}).get(resource, 0))

@@ -42,13 +42,14 @@ function row(worker, { stages }, busy) {
     stages.some((each) => each.copy === worker.copy && each.stage) && `Stage ${worker.stage + 1}`,
     worker.ranks > 1 && `Part ${worker.rank + 1} of ${worker.ranks}`,
   ].filter(Boolean);
+  const gpu = `on ${worker.device}, ${worker.gpu}`;
   const pace = worker.steps ? `${amount(1000 * worker.step_seconds, 1)} ms a step` : "no step yet";
   return element(
     "div",
     { class: "worker" },
     line(title.join(" · ") || "Whole model", pace),
     line(worker.layers, `${amount(100 * busy)}% busy`),
-    line(`${size(worker.weight_bytes)} weights`, `${size(worker.memory_bytes)} in all`),
+    line(`${size(worker.weight_bytes)} weights`, worker.gpu ? gpu : `${size(worker.memory_bytes)} in all`),
     element("progress", { value: busy, "aria-label": "Share of the time spent on steps" }),
   );
 }

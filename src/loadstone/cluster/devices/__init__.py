@@ -1,0 +1,1 @@
+"""Workers on torch's devices. Only `finding` can be imported without torch."""
