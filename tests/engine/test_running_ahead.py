@@ -91,10 +91,14 @@ def test_pages_that_placeholders_filled_are_found_by_their_tokens(tiny_folder):
 def test_a_request_that_fails_on_the_way_leaves_the_others_alone(tiny_folder):
     plain = (base := load(tiny_folder, None)).generate(PROMPTS[:2], PARAMS[:2])
     llm, _ = on_stand_in(base)
+    dead_end = replace(GREEDY, allowed_token_ids=[tiny.TOKENS.index("a")], bad_words=["aa"])
+    with pytest.raises(DeadEndError):
+        llm.generate(tiny.prompt(30), dead_end)
+    assert not tiny.settle(llm).pools[0]._page_of  # The token that would have completed its page never came.
     others = llm.stream(PROMPTS[0], PARAMS[0])
     first = next(others)
     with pytest.raises(DeadEndError):
-        llm.generate(tiny.prompt(30), replace(GREEDY, allowed_token_ids=[tiny.TOKENS.index("a")], bad_words=["aa"]))
+        llm.generate(tiny.prompt(30), dead_end)
     assert [token for each in (first, *others) for token in each.outputs[0].token_ids] == plain[0].outputs[0].token_ids
     assert has_all_its_pages(llm)
 

@@ -113,7 +113,7 @@ def test_a_draft_model_gets_its_logits_on_the_host(tiny_folder, place):
 
 
 def on_torch(folder):
-    small = {"max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 24, "max_model_len": 256}
+    small = {"max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 24, "max_model_len": 256, "max_num_batched_tokens": 24}
     return LLM(folder, backend="torch", device=DEVICE, dtype="float32", speculative_config=None, **small)
 
 
@@ -123,8 +123,10 @@ def test_the_torch_model_gives_the_same_tokens_when_it_runs_ahead(tiny_folder):
     ahead._engine.observer = lambda batch, _: steps.append(batch.is_ahead)
     found = tokens_of(ahead.generate(PROMPTS, PARAMS))
     assert sum(steps) == len(steps) - 1
+    alone = tokens_of(ahead.generate(tiny.prompt(99), PARAMS[1]))  # Its first steps have no outputs.
     ahead._engine.fleet = OneProcess(replace(tiny.settle(ahead).lanes[0], overlap=None))
     assert tokens_of(ahead.generate(PROMPTS, PARAMS)) == found
+    assert tokens_of(ahead.generate(tiny.prompt(99), PARAMS[1])) == alone
 
 
 @pytest.mark.skipif(not ON_GPU, reason="only CUDA reports what waits for it")

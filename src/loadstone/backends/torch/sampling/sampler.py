@@ -96,6 +96,9 @@ class DeviceSampler:
             sent = upload({"rows": np.array(list(on_host), np.int32)}, self._device)
             download = Download({"logits": logits.index_select(0, sent["rows"])}, self._device)
             parts.append(_Part(list(on_host), list(on_host.values()), download))
+        if not parts:  # It is waited for all the same, or a long prompt's steps would pile up on the device.
+            nothing = torch.empty(0, dtype=torch.int32, device=logits.device)
+            parts.append(_Part([], [], Download({"tokens": nothing}, self._device), nothing))
         return Sampled(parts)
 
     def _on_device(self, logits: Tensor, rows: list[int], asks: list[Ask]) -> _Part:
