@@ -27,6 +27,7 @@ from tests import tiny
 from tests.checkpoint.adapters import save_adapter
 from tests.cluster.harness import ThreadHosts, node, wait_until
 from tests.cluster.rig import CALM, PARAMS, Model, Rig, results
+from tests.server.harness import serving
 
 PROMPTS = [tiny.prompt(length) for length in (3, 40, 130, 33)]
 GREEDY = replace(PARAMS, temperature=0, logprobs=0)
@@ -180,6 +181,25 @@ def test_a_killed_rank_returns_and_the_other_keeps_its_weights_but_not_its_cache
     assert_alike(answers(llm), expected)
     assert kept.object._backend._held.weights is weights and kept in hosts.workers() and earlier() is None
     assert hosts.sought.count("auto") == 2
+
+
+def test_the_topology_routes_say_what_runs_where(tiny_folder, monkeypatch):
+    monkeypatch.setattr(spreading, "open_hosts", lambda settings: Machines(box=1, laptop=0))
+    with serving(tiny_folder, pipeline_parallel_size=2) as served:
+        told, page = (served.web.get(route).json() for route in ("/api/v1/topology", "/page/stages"))
+    stages = [(each["node"], each["backend"], each["gpu"]) for each in told["stages"]]
+    assert stages == [("laptop", "native", None), ("box", "torch", "Made-up")]
+    assert [(each["vram_bytes"], len(each["layers"])) for each in told["workers"]] == [(4 * GB, 1), (0, 1)]
+    assert all(each["os"] for each in told["workers"])
+    assert sorted(each["name"] for each in page["nodes"]) == ["box", "laptop"]
+
+
+def test_ranks_check_their_kernels_together_though_only_one_is_new(rig, expected):
+    rig.form(lane := on_torch(rig.lane("ab")))
+    weights = rig.hosts.running()[1].object._backend._held.weights
+    weights.are_kernels_checked = False
+    assert_alike(answers(rig.llm(lane)), expected)
+    assert weights.are_kernels_checked
 
 
 def test_a_rank_that_runs_out_of_memory_goes_on_with_a_smaller_cache(spread, expected, monkeypatch, caplog):

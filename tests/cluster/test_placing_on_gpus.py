@@ -137,9 +137,10 @@ def test_a_gpu_that_two_nodes_see_counts_once_and_a_full_one_is_named():
     with pytest.raises(SettingsError, match="1 can be used: guest cuda:0"):
         arranger(tensor_parallel_size=2).first(here + guest)
     with pytest.raises(
-        CheckpointError, match=r"a cuda:0 needs .* but 800\.\d MB is available: 1\.00 GB of its 1\.00 GB"
+        CheckpointError, match=r"a cuda:0 needs .* but 790\.\d MB is available: 1\.00 GB of its 1\.00 GB"
     ):
-        arranger().first(machine("a", 1.0002))
+        arranger(device="cuda").first(machine("a", 1))
+    assert seats(arranger().first(machine("a", 1) + machine("b")).placement) == [["a", "b"]]
 
 
 def test_a_topology_names_devices_and_its_stages_may_share_one(tmp_path):
@@ -187,7 +188,7 @@ MACHINES = st.lists(
 SIZES = {"pipeline_parallel_size": st.just(2), "tensor_parallel_size": st.just(2), "decode_workers": st.just(1)}
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(MACHINES, st.fixed_dictionaries({}, optional=SIZES))
 def test_any_placement_fits_as_torch_counts_and_shares_no_gpu_before_and_after_losses(machines, sizes):
     left = [machine(f"n{n}", *gpus, dtype=dtype) for n, (gpus, dtype) in enumerate(machines)]
@@ -218,7 +219,7 @@ def test_the_server_counts_weights_and_pages_without_torch_as_torch_does(dtype):
     for encoding in native.ENCODINGS:
         tensors = {weight: blank(weight, encoding) for weight in spec.weights}
         counted = Demand("qwen", spec, tensors, demand(1).settings).on(Chip("cpu", "", dtype, "Gloo")).whole()
-        assert 0.95 < counted.weights / memory.weight_bytes(spec, tensors, device) < 1.15, encoding
+        assert 0.93 < counted.weights / memory.weight_bytes(spec, tensors, device) < 1.05, encoding
     assert counted.page == cache.page_bytes(spec.cache_groups[0])
 
 

@@ -1,6 +1,7 @@
 """Groups of devices: NCCL on as many GPUs as there are, and otherwise Gloo. Members are threads, on real links."""
 
 import itertools
+import os
 import socket
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 from loadstone.backends.native.collectives import RankLost
-from loadstone.backends.torch import transports
+from loadstone.backends.torch import collectives, transports
 from loadstone.backends.torch.collectives import Group
 from loadstone.backends.torch.device import Device
 from loadstone.backends.torch.graphs import Camera
@@ -161,3 +162,33 @@ def test_nccl_is_held_to_loopback_whatever_the_user_named(monkeypatch):
     monkeypatch.setattr(psutil, "net_if_addrs", dict)
     with pytest.raises(RuntimeError, match=r"no interface has the address 10\.77\.0\.1"):
         transports.nccl_environment("10.77.0.1")
+
+
+@pytest.mark.skipif(ON_GPU, reason="NCCL itself runs in the other tests")
+def test_nccl_is_set_up_before_it_starts_and_aborted_by_name(team, monkeypatch):
+    gloo, seen = torch.distributed.ProcessGroupGloo, []
+
+    class StandIn:
+        """With the signatures of torch's stubs."""
+
+        Options = gloo._Options
+
+        def __init__(self, store, rank, size, options):
+            seen.append((os.environ["NCCL_SOCKET_IFNAME"][:3], os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"]))
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            self._real = gloo(store, rank, size, options)
+
+        def allreduce(self, tensors, options):
+            assert not options.asyncOp
+            self._real.allreduce(tensors, options).wait()  # On the current stream, there is no Work.
+
+        def abort(self):
+            seen.append("abort")
+
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", StandIn, raising=False)
+    monkeypatch.setattr(collectives, "transport_name", lambda device: "NCCL 2.28")
+    pair = team(2)
+    assert pair.each(lambda group, _: (group.can_be_captured, group.sum(torch.ones(1, 1)).item())) == [(True, 2)] * 2
+    pair.groups[0].abort()
+    assert seen == [("=lo", "0"), ("=lo", "0"), "abort"]

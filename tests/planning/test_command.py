@@ -3,6 +3,7 @@
 import json
 import logging
 import shlex
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -44,6 +45,13 @@ def test_only_ranks_make_one_answer_faster_and_the_command_says_so(plan):
     assert best["goodput"] == max(rates[0]) >= min(rates[1]) / 1.05
     served = engine_settings(parse(RUN, shlex.split(report["command"])[2:]))
     assert (served.tensor_parallel_size, served.max_model_len, served.ray_address) == (2, 1024, "HOST:PORT")
+
+
+def test_a_plan_for_a_machine_with_a_gpu_says_that_it_is_for_the_cpu(plan, monkeypatch):
+    with_gpus = lambda path: [replace(machine, has_gpu=True) for machine in read_machines(path)]  # noqa: E731
+    monkeypatch.setattr("loadstone.cli.plan.read_machines", with_gpus)
+    report = plan([{}], "--target-tpot", "1000", "--json")
+    assert "Only CPUs were simulated" in report["verdict"] and "--device cpu" in report["command"]
 
 
 @pytest.mark.parametrize("off", ["--no-speculation", "--speculation=false", "--spec-tokens=0"])

@@ -154,6 +154,7 @@ def _command(found: Plan, given: Mapping[str, Any]) -> str:
             kept["ray_address"] = "HOST:PORT"
     values = {name: json.dumps(value) if isinstance(value, dict) else str(value) for name, value in kept.items()}
     flags = [word for name, value in values.items() for word in (f"--{name.replace('_', '-')}", value)]
+    flags += ["--device", "cpu"] if any(machine.has_gpu for machine in found.machines) else []
     flags += ["--no-speculation"] if "speculation" in given else []
     # The model as it is stored would not run as planned, and might not fit.
     model = f"MODEL_AS_{given['weights'].upper()}" if "weights" in given else given[MODEL.key]

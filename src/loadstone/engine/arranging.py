@@ -137,6 +137,14 @@ class Arranger:
     def usable(self, nodes: list[Node]) -> list[Node]:
         return nodes if self._topology is None else nodes_in(self._topology, nodes)
 
+    def is_too_full(self, offer: Offer) -> bool:
+        """Whether it is a GPU that was not asked for, and has no room even for the last layer and the head."""
+        demand, ranks = self.demand, max(side.ranks for side in self._sides)
+        if not offer.node.gpu or demand.settings.device != "auto":
+            return False
+        needs = demand.on(offer.node.gpu).needs(Share(range(demand.layers - 1, demand.layers), 0, ranks))
+        return needs.weights + needs.working + needs.page > demand.usable(offer)
+
     def overfull(self, demand: Demand, placement: Placement) -> list[Node]:
         return Placer(demand, self._context, list(self._known.copy().values())).overfull(placement)
 
@@ -168,14 +176,15 @@ class Arranger:
         topology = self._topology
         if topology is not None and (faults := list(absences(topology, self._sides, self.demand.layers, nodes))):
             raise refusal(self._cluster.topology or "", faults)
+        usable = [offer.node for offer in self._usable_offers(offers)]
         if self.is_pinned and not self._pinned(self._placer(offers, self._context)):
-            raise refusal(self._cluster.topology or "", [too_few_on_a_machine(self._sides, self.usable(nodes))])
-        if not self.is_pinned and (sentences := list(too_few_gpus(self._sides, self.usable(nodes)))):
+            raise refusal(self._cluster.topology or "", [too_few_on_a_machine(self._sides, usable)])
+        if not self.is_pinned and (sentences := list(too_few_gpus(self._sides, usable))):
             raise SettingsError(" ".join(sentences))
 
     def _usable_offers(self, offers: Sequence[Offer]) -> list[Offer]:
         usable = set(self.usable([offer.node for offer in offers]))
-        return [each for each in offers if each.node in usable]
+        return [each for each in offers if each.node in usable and not self.is_too_full(each)]
 
     def _placer(self, offers: Sequence[Offer], context: int, spills: bool = True) -> Placer:
         return Placer(self.demand, context, self._usable_offers(offers), self._cluster.threads, spills)

@@ -32,6 +32,8 @@ PROCESS_BYTES = 150 << 20
 """What a worker holds before it loads anything: Python, numpy and Ray."""
 TORCH_BYTES, GPU_MARGIN = 400 << 20, 3 << 29
 """The same with torch; and on a GPU, the room for kernels' temporaries, cuBLAS, NCCL and graphs."""
+_PACKED_GROWTH = 0.04
+"""How much more than ours torch's layouts of the common quantised types take, at most."""
 _TORCH_WORK = 1.5
 """Its activations, against those of our kernels. On a GPU, the cache is then sized by what is measured."""
 _LEFT_TO_THE_DRIVER, _SHARE_FOR_LATER_ADAPTERS = 200 << 20, 1 / 20
@@ -85,7 +87,10 @@ class Demand:
         return self._on_torch[key]
 
     def with_adapters(self, adapters: Collection[Changes]) -> "Demand":
-        return Demand(self.name, self.spec, self.tensors, self.settings, adapters)
+        """A GPU has room set aside for those that come later, so its needs stay as they were."""
+        demand = Demand(self.name, self.spec, self.tensors, self.settings, adapters)
+        demand._on_torch = {key: each for key, each in self._on_torch.copy().items() if key[0]}
+        return demand
 
     def with_settings(self, settings: EngineSettings) -> "Demand":
         return Demand(self.name, self.spec, self.tensors, settings, self.adapters)
@@ -188,7 +193,7 @@ class Demand:
 
 
 class TorchDemand(Demand):
-    """It is worked out without torch, which the server's machine may lack. Packed weights keep about their size."""
+    """It is worked out without torch, which the server's machine may lack."""
 
     def __init__(self, plain: Demand, is_gpu: bool, float_bytes: int) -> None:
         super().__init__(plain.name, plain.spec, plain.tensors, plain.settings, plain.adapters)
@@ -200,8 +205,12 @@ class TorchDemand(Demand):
 
     def _weight_bytes(self, part: Part) -> int:
         matrices = {unadapted(tensor) for tensor in part.tensors.values() if len(tensor.shape) == 2}
-        floats = (matrix for matrix in matrices if matrix.encoding in ("F32", "F16", "BF16"))
-        return super()._weight_bytes(part) + sum(math.prod(it.shape) * self._float_bytes - it.nbytes for it in floats)
+        return super()._weight_bytes(part) + sum(map(self._growth, matrices))
+
+    def _growth(self, matrix: Tensor) -> int:
+        if matrix.encoding in ("F32", "F16", "BF16"):
+            return math.prod(matrix.shape) * self._float_bytes - matrix.nbytes
+        return int(matrix.nbytes * _PACKED_GROWTH)
 
     def _measured(self, share: Share) -> Needs:
         needs = super()._measured(share)

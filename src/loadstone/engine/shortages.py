@@ -18,7 +18,9 @@ def shortage_on(offer: Offer, needs: Needs, context: int, demand: Demand, is_pin
         f"{name} needs {size(needs.weights)} of memory for weights, {size(needs.working)} to work in and "
         f"{size(budget or cache)} of cache, but {size(demand.usable(offer))} is available"
     )
-    fixes = ["Lower kv_cache_memory_bytes."] * bool(budget) + ["Give it fewer layers in the topology."] * is_pinned
+    fixes = ["Lower kv_cache_memory_bytes."] * bool(budget) + [
+        f"Give it fewer layers{', or device: cpu,' * bool(gpu)} in the topology."
+    ] * is_pinned
     if gpu:
         cause += (
             f": {size(offer.memory)} of its {size(gpu.memory)} is free, and gpu_memory_utilization is "

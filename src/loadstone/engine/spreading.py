@@ -119,6 +119,11 @@ def _first_arrangement(arranger: Arranger, roster: Roster, cluster: ClusterSetti
         if unfit := arranger.usable(list(roster.unfit)):
             faults = [str(roster.unfit[node]) for node in unfit]
             raise SettingsError("\n".join([*faults, "Or name the nodes to use with --topology."]))
+        for offer in filter(arranger.is_too_full, offers):
+            logger.warning(
+                "The GPU %s is left out: the %s of it that may be used would not hold the last layer and the head.",
+                *(printable(offer.node.label), size(arranger.demand.usable(offer))),
+            )
         try:
             _require_a_gpu(offers, devices_of(arranger.demand))
             return arranger.first(offers)

@@ -27,7 +27,7 @@ def verdict(plan: Plan) -> str:
     if not (names := [machine.node.name for machine in plan.machines if machine.has_gpu]):
         return _verdict_on_cpus(plan)
     return (
-        f"{_verdict_on_cpus(plan)}\nOnly CPUs were simulated, so this holds only with --device cpu. Without that flag, "
+        f"{_verdict_on_cpus(plan)}\nOnly CPUs were simulated, so the command has --device cpu. Without that flag, "
         f"the GPUs of {listing(names)} are used, which these figures say nothing about."
     )
 

@@ -7,6 +7,7 @@ import psutil
 
 from loadstone.cluster.hosts import Chip, Node
 from loadstone.cluster.placement import WorkerStatus
+from loadstone.cluster.placing.pinning import node_of
 from loadstone.cluster.placing.topology import ranges_of
 from loadstone.diagnosis.layers import StoredTensor
 from loadstone.server.service import Service
@@ -27,6 +28,17 @@ def topology(service: Service) -> Json:
             dict.fromkeys(it.post.node.gpu for it in workers if it.post.node.gpu and it.post.node.machine in nodes)
         )
 
+    def cake_worker(node: Node) -> Json:
+        described = (entry.description for entry in service.topology if node_of(entry, nodes) == node)
+        systems = (each.system for each in workers if each.post.node.machine == node)
+        named = {"name": node.name, "host": node.address, "hostname": node.name, "os": _os(next(systems, ""))}
+        return {
+            **named,
+            "description": next(described, None) or None,
+            "layers": layers_on(node),
+            **_hardware(gpus_on(node)),
+        }
+
     here = [node for node in nodes if node.is_local]
     return {
         "model": service.report.family,
@@ -38,12 +50,10 @@ def topology(service: Service) -> Json:
         "master": {
             "layers": layers_on(*here) if service.is_spread else names,
             "hostname": socket.gethostname(),
-            "os": "macos" if sys.platform == "darwin" else sys.platform,
+            "os": _os(sys.platform),
             **_hardware(gpus_on(*here)),
         },
-        "workers": [
-            _cake_worker(node, layers_on(node)) | _hardware(gpus_on(node)) for node in nodes if not node.is_local
-        ],
+        "workers": [cake_worker(node) for node in nodes if not node.is_local],
         "layer_details": details,
         **_stages(service, workers),
     }
@@ -86,9 +96,8 @@ def _stage(worker: WorkerStatus, names: list[str]) -> Json:
     }
 
 
-def _cake_worker(node: Node, layers: list[str]) -> Json:
-    named = {"name": node.name, "host": node.address, "hostname": node.name}
-    return {**named, "description": None, "layers": layers, "os": ""}
+def _os(platform: str) -> str:
+    return "macos" if platform == "darwin" else platform
 
 
 def _hardware(gpus: list[Chip]) -> Json:

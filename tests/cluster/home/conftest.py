@@ -27,7 +27,7 @@ class Head(ThreadHosts):
         self.token, self.socket = token, socket.create_server((address, 0))
         self.address = "{}:{}".format(*self.socket.getsockname())
 
-    def start(self, node, make, *arguments):
+    def start(self, node, make, *arguments, gpus=0):
         self.alive.append(node)
         return super().start(node, make, *arguments)
 

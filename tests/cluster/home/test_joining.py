@@ -30,7 +30,7 @@ def test_workers_join_the_head_with_its_token_and_become_nodes(home, tmp_path, m
     monkeypatch.chdir(tmp_path)
     (tmp_path / "copy").mkdir()
     server = home.serve(min_workers=2)
-    home.work(join=server.address, name="cellar", threads=3, model="copy")
+    home.work(join=server.address, name="cellar", threads=3, model="copy", device="CUDA:1")
     home.wait_for("Found the worker cellar")
     assert not server.hosts.done()
     home.work(join=server.address, name="attic", threads=1)
@@ -39,6 +39,7 @@ def test_workers_join_the_head_with_its_token_and_become_nodes(home, tmp_path, m
     assert (own.name, own.is_local) == (host_name(), True)
     assert (attic.name, attic.cores, attic.model, attic.is_local) == ("attic", 1, None, False)
     assert (cellar.name, cellar.cores, cellar.model) == ("cellar", 3, str(tmp_path / "copy"))
+    assert (attic.device, cellar.device) == ("auto", "cuda:1")
     (head,) = home.heads
     assert {(each.node_id, each.head, each.token, each.cores) for each in home.members} == {
         (node.id, head.address, head.token, node.cores) for node in (attic, cellar)

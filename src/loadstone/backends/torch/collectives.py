@@ -74,6 +74,7 @@ class Group:
         """Any one thread may call this. It may wait: for graphs that hold a sum to be freed, or for `form` to fail."""
         was_aborted, self._is_aborted = self._is_aborted, True
         if not was_aborted:
+            self._device.enter()
             self._transport.abort()
         with self._forming:
             pass

@@ -1,7 +1,7 @@
 """A GPU's memory, and a moment of measuring its speed. Only the proportions between GPUs matter."""
 
+import socket
 import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -28,9 +28,12 @@ def rated_gpus(devices: Sequence[Device], prefers_float16: bool) -> Iterator[Gpu
 
 
 def _chip_of(device: Device, prefers_float16: bool) -> Chip:
-    identity = torch.cuda.get_device_properties(device.place).uuid if device.is_gpu else uuid.getnode()
+    identity = socket.gethostname()
+    if device.is_gpu:  # Some of AMD's cards have no UUID of their own.
+        card = torch.cuda.get_device_properties(device.place)
+        identity += f" {card.uuid} {getattr(card, 'pci_bus_id', '')}"
     dtype = "float16" if prefers_float16 else str(device.dtype).removeprefix("torch.")
-    return Chip(str(device.place), device.name, dtype, transport_name(device), str(identity), device.total_memory())
+    return Chip(str(device.place), device.name, dtype, transport_name(device), identity, device.total_memory())
 
 
 def _speeds(device: Device) -> Speeds:

@@ -80,8 +80,8 @@ class TorchRunner:
         ranks, own, links = self._wiring.ranks, self._wiring.number, self._peers.links
         if len(ranks) > 1:
             lines = {rank: links[peer] for rank, peer in enumerate(ranks) if peer != own}
-            self._ranks = self._enrolled(Group(self._device, self._address, ranks.index(own), lines))
-            self._ranks.form()
+            self._ranks = stage = self._enrolled(Group(self._device, self._address, ranks.index(own), lines))
+            stage.form()
         for peer in sorted(self._wiring.paired):
             sends = peer in self._wiring.customers
             pair = self._enrolled(Group(self._device, self._address, int(not sends), {int(sends): links[peer]}))
@@ -90,6 +90,10 @@ class TorchRunner:
 
     def rehearse(self, order: Load) -> Usage | None:
         self._limits, held = order.limits, self._held()
+        with self._in_turn():
+            if self._ranks:  # A new rank checks its kernels with sums, in which those that have done so must join.
+                vote = torch.tensor([[float(not held.weights.are_kernels_checked)]], device=self._device.place)
+                held.weights.are_kernels_checked = not self._ranks.sum(vote).item()
         if not self._device.is_gpu:
             return None
         estimate = memory.working_bytes(held.stage, order.limits, self._device)
@@ -179,6 +183,7 @@ class TorchRunner:
 
     def _let_go(self) -> None:
         """An abort frees the step that waits, which frees the model's graphs, for which the abort in turn waits."""
+        self._device.enter()
         if model := self._model:
             model.set_interrupted(True)
         del model
@@ -196,6 +201,7 @@ class TorchRunner:
             while abort.is_alive():
                 gc.collect()  # An error's traceback may have held the model until now.
                 abort.join(1)
+        self._groups, self._ranks, self.couriers = [], None, {}  # Freeing them takes a while, so it is done here.
         last_resort.cancel()
         if self._earlier:
             self._earlier.wait()

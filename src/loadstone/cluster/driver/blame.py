@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from loadstone.checkpoint import printable
 from loadstone.cluster.driver.remote import Remote
 from loadstone.cluster.wire.pulse import Patience
 
@@ -13,9 +14,10 @@ class Inquiry:
     def __init__(self, remotes: Sequence[Remote], patience: Patience) -> None:
         self._remotes, self._patience = remotes, patience
         self._complaints: set[tuple[Remote, Remote]] = set()
-        self._beats = 0
+        self._beats, self._detail = 0, ""
 
-    def hear(self, by: Remote, about: int) -> None:
+    def hear(self, by: Remote, about: int, detail: str) -> None:
+        self._detail = self._detail or detail
         self._complaints.add((by, self._remotes[about]))
 
     def beat(self) -> None:
@@ -35,4 +37,5 @@ class Inquiry:
         # Both ends of one broken link are alike, but the server's own node is the harder to do without.
         blamed = max(broken, key=lambda it: (broken[it], not it.post.node.is_local, self._remotes.index(it)))
         names = sorted({other.name for pair in pairs if blamed in pair for other in pair - {blamed}})
-        return blamed, f"is cut off from {'node ' + ', '.join(names) if names else 'the server'}"
+        detail = f" ({printable(' '.join(self._detail.split()), 500)})" if self._detail else ""
+        return blamed, f"is cut off from {'node ' + ', '.join(names) if names else 'the server'}{detail}"

@@ -66,7 +66,7 @@ class Watch:
                 case Fault():
                     formation.end(message.error)
                 case Complaint():
-                    self._inquiry.hear(remote, message.about)
+                    self._inquiry.hear(remote, message.about, message.detail)
                 case Exhaustion() if not formation.has_ended:
                     where = printable(remote.post.node.label)
                     self._end(formation, Exhausted(f"The worker on node {where} ran out of memory."), remote.post)

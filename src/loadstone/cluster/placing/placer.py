@@ -92,7 +92,7 @@ class Placer:
 
     def place(self, sides: Sequence[Side]) -> Placement | None:
         if not self._gpus:
-            holds = all(map(self._holds_each_layer, sides))
+            holds = self._cpus and all(map(self._holds_each_layer, sides))
             return self._best(sides, map(self._first_that_fits, self._choices(sides))) if holds else None
         for on_cpus in self._counts_on_cpus(sides):
             options = (self._gpu_seatings(each, on_cpus) for each in self._choices(sides, on_cpus))

@@ -119,6 +119,7 @@ class Complaint:
     formation: int
     about: int
     """The number of the peer that it cannot reach; or its own, for the driver."""
+    detail: str = ""
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,9 @@ class Peers:
             self.complain(peer)
             raise Halted from None
 
-    def complain(self, peer: int) -> None:
+    def complain(self, peer: int, detail: str = "") -> None:
         if not self.halted.is_set():
-            self._tell(Complaint(self._order.formation, peer))
+            self._tell(Complaint(self._order.formation, peer, detail))
 
     def close(self) -> None:
         self.halted.set()

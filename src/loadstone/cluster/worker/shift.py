@@ -84,8 +84,11 @@ class Shift:
     def _with_ranks(self) -> Iterator[None]:
         try:
             yield
-        except RankLost:
+        except RankLost as error:
             wiring, lost = self._wiring, self._runner.lost_rank
             others = [peer for peer in (*wiring.ranks, *wiring.paired) if peer != wiring.number]
-            self._peers.complain(others[0] if lost is None else wiring.ranks[lost])
+            if lost is None:
+                self._peers.complain(others[0], str(error))
+            else:
+                self._peers.complain(wiring.ranks[lost])
             raise Halted from None

@@ -7,7 +7,7 @@ import numpy as np
 
 from loadstone.cluster.ray.orders import OwnNode
 from tests.cluster.namespaces import wait_until
-from tests.cluster.ray.program import PRELUDE, Program
+from tests.cluster.ray.program import PRELUDE, ROOT, Program
 
 GENERATE = """
 import os, signal, sys
@@ -53,14 +53,19 @@ def test_ranks_on_torch_with_prefill_apart_stay_on_loopback_and_outlive_a_rank(n
     assert "Traceback" not in program.errors.read_text()
 
 
-def test_a_guest_takes_the_gpus_that_ray_gives_it_and_holds_them(network, home):
+def test_a_private_ray_leaves_gpus_in_sight_and_a_guest_holds_those_that_it_is_given(network, home):
     host, token = network.host(), "0123456789abcdef" * 4
     host.drop_default_route()
     quiet = OwnNode(address=host.address, cores=2, token=token).environment()
     quiet = {name: value for name, value in quiet.items() if name.startswith("RAY_")}
     cards = {"CUDA_VISIBLE_DEVICES": "4,6,7", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
-    owner = Program(host, home, PRELUDE + COUNTED.format(address=host.address, token=token), **quiet, **cards)
-    guest = Program(host, home, **quiet)
+    owner = Program(
+        host, home, PRELUDE + COUNTED.format(address=host.address, token=token), PYTHONPATH=str(ROOT), **quiet, **cards
+    )
+    guest = Program(host, home, PYTHONPATH=str(ROOT), CUDA_VISIBLE_DEVICES="5", **quiet)
+    guest.do("own = hosts_for(ray_address='local'); worker = own.start(own.nodes()[0], Guinea, gpus=1)")
+    assert guest.get("worker.call('run', os.getenv, 'CUDA_VISIBLE_DEVICES').result()") == "5"
+    guest.do("own.close()")
 
     def free():
         guest.do(f"late = hosts_for(ray_address={host.address!r}); [seen] = late.nodes(); late.close()")
