@@ -134,7 +134,7 @@ def main() -> None:
 
     has_draft = any(WORKLOADS[name].method == "draft" for name in given.only)
     config = {"model": given.draft, "quantization": given.draft_quantization} if has_draft else {}
-    llm = LLM(given.model, speculative_config=config, **{"backend": "native", **given.settings})
+    llm = LLM(given.model, backend="native", speculative_config=config, **given.settings)
 
     print("| work | tokens | off, tokens/s | on, tokens/s | ratio | with the prompt | guesses kept |")
     print("|---|---|---|---|---|---|---|")

@@ -15,3 +15,5 @@ env/bin/python -c 'import importlib.resources as r; r.files("loadstone.server.pa
 env/bin/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --temperature 0 </dev/null |
   tee answer
 grep -q Paris answer
+env/bin/loadstone run HuggingFaceTB/SmolLM2-135M-Instruct Hi --backend torch </dev/null 2>refusal && exit 1
+grep -q "torch is not installed" refusal

@@ -198,3 +198,13 @@ def test_a_text_longer_than_the_context_is_refused(verify, tiny_folder):
 def test_the_extra_is_named_when_it_is_not_installed(verify, tiny_folder, monkeypatch):
     monkeypatch.setattr("loadstone.cli.verify.find_spec", lambda name: None)
     assert "loadstone[verify]" in verify(tiny_folder)[1]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_torch_back_end_agrees_and_a_fault_still_shows(verify, tmp_path, dtype):
+    net, flags = tiny.network("qwen2"), ("--backend", "torch", "--device", "cpu", "--dtype", dtype)
+    model = tiny.save_folder(net, tmp_path / "model")
+    assert verify(model, *flags)[0] == 0
+    _, output = verify(disturbed(net, r"layers\.1\.mlp\.down", tmp_path / "faulty"), "--reference", model, *flags)
+    assert "layer 1 is the first to depart" in output
+    assert "the CPU would run the first layer" in verify(model, "--gpu-layers", 1, *flags)[1]

@@ -40,21 +40,28 @@ def check(scene, spans, place, dtype, tolerance=0):
         assert (np.abs(got - wanted) <= tolerance * np.abs(wanted).max(1, keepdims=True)).all()
 
 
+def check_shape(place, dtype, rng, heads, group):
+    scene = Scene(heads, group, group.head_size**-0.5).draw(rng, 45, 70)
+    check(scene, [(0, range(36, 45)), (1, range(69, 70))], place, dtype)
+
+
+@both_caches
+def test_each_precision(place, dtype, rng, cache_type):
+    check_shape(place, dtype, rng, 7, CacheGroup(1, 1, 128, dtype=cache_type))
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "cache_type"),
+    ("heads", "group"),
     [
-        (7, 1, 128, "float16"),
-        (2, 2, 80, "float16"),
-        (20, 1, 24, "float16"),
-        (2, 1, 256, "float16"),
-        (1, 1, 512, "float16"),
-        (4, 2, 128, "int8"),
-        (3, 1, 90, "int8"),
+        (2, CacheGroup(1, 2, 80)),
+        (20, CacheGroup(1, 1, 24)),
+        (2, CacheGroup(1, 1, 256)),
+        (1, CacheGroup(1, 1, 512)),
+        (3, CacheGroup(1, 1, 90, dtype="int8")),
     ],
 )
-def test_heads_of_any_shape(place, dtype, rng, heads, kv_heads, size, cache_type):
-    scene = Scene(heads, CacheGroup(1, kv_heads, size, dtype=cache_type), size**-0.5).draw(rng, 45, 70)
-    check(scene, [(0, range(36, 45)), (1, range(69, 70))], place, dtype)
+def test_heads_of_any_shape(place, rng, heads, group):
+    check_shape(place, torch.float16, rng, heads, group)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -130,6 +130,14 @@ def test_without_torch_the_log_names_the_card_and_its_build(library):
     )
 
 
+@pytest.mark.parametrize(("driver", "fix"), [(13000, "pip install '.[gpu]'"), (12080, "--torch-backend=cu126")])
+def test_without_torch_the_extra_is_advised_where_its_build_runs(machine, monkeypatch, caplog, driver, fix):
+    machine(90, driver=driver)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert chosen() is None
+    assert caplog.messages[0].endswith(fix)
+
+
 def test_the_drivers_tell_the_cards(machine):
     machine(61, 120, driver=12080)
     assert find_cards() == [Card("Card 61", 61, 12080), Card("Card 120", 120, 12080)]

@@ -6,9 +6,13 @@ import torch
 
 from loadstone.backends.torch.matrices import load_experts, matrix
 from loadstone.backends.torch.plain import experts as plain
+from loadstone.backends.torch.triton import experts as triton_experts
 from tests.gpu.weights import assert_near, random_tensor
 
-WIDTH, INNER, ALL = 64, 32, 6
+WIDTH, ALL = 32, 6
+
+# The interpreter also computes on the unwritten rows of experts that are elsewhere.
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
 @pytest.fixture(params=["plain", "triton"])
@@ -18,7 +22,8 @@ def mix(request):
 
 def random_experts(encodings, rng, reordered=False):
     """`encodings` has those of each expert's gate, up and down."""
-    shapes = (INNER, WIDTH), (INNER, WIDTH), (WIDTH, INNER)
+    inner = 6 if {each[2] for each in encodings} == {"BF16"} else 32
+    shapes = (inner, WIDTH), (inner, WIDTH), (WIDTH, inner)
     return [
         [random_tensor(each[role], *shape, rng, reordered and at != 1) for at, each in enumerate(encodings)]
         for role, shape in enumerate(shapes)
@@ -43,7 +48,7 @@ def check(mix, tensors, tokens, place, dtype, rng, normalised=True, first=0, siz
     for count in tokens:
         x = torch.tensor(rng.normal(0, size, (count, 2 * WIDTH)), dtype=torch.float32).to(place)[:, WIDTH:]
         rated = rng.integers(-2, 3, (count, ALL)) if scores is None else np.tile(scores, (count, 1))
-        on_device = torch.tensor(np.hstack([rated, rated + 9]), dtype=torch.float32, device=place)[:, :ALL]
+        on_device = torch.tensor(np.hstack([rated, rated + 9]), dtype=torch.float32, device=place).chunk(2, 1)[0]
         result = mix(x, on_device, stack, 3, normalised, first, "silu")
         expected = expected_mix(x.cpu().double().numpy(), rated, tensors, 3, normalised, first)
         assert_near(result, expected, dtype, roundings=4)
@@ -51,43 +56,42 @@ def check(mix, tensors, tokens, place, dtype, rng, normalised=True, first=0, siz
 
 @pytest.mark.parametrize("encoding", ["BF16", "Q4_0"])
 def test_tokens_go_through_their_best_experts(mix, encoding, place, dtype, rng):
-    check(mix, random_experts([[encoding] * 3] * ALL, rng), [0, 1, 7], place, dtype, rng)
+    check(mix, random_experts([[encoding] * 3] * ALL, rng), [0, 1, 5], place, dtype, rng)
 
 
 def test_a_rank_adds_only_its_own_experts(mix, place, rng):
     tensors = random_experts([["BF16"] * 3] * 2, rng)
-    check(mix, tensors, [2, 9], place, torch.float32, rng, normalised=False, first=3)
-    check(mix, tensors, [1, 9], place, torch.float32, rng, first=3, scores=[2, 2, 2, 1, 1, 1])
+    check(mix, tensors, [2, 5], place, torch.float32, rng, normalised=False, first=3)
+    check(mix, tensors, [1, 5], place, torch.float32, rng, first=3, scores=[2, 2, 2, 1, 1, 1])
 
 
 def test_a_long_prompt_may_crowd_a_few_experts(mix, place, rng, monkeypatch):
-    monkeypatch.setattr(matrix, "CHUNK_VALUES", 192 * 3 * INNER)
+    monkeypatch.setattr(matrix, "CHUNK_VALUES", 20 * 3 * WIDTH // 2)
+    monkeypatch.setattr(triton_experts, "_BLOCK", 16)
     tensors = random_experts([["BF16"] * 3] * 3, rng)
-    check(mix, tensors, [194], place, torch.float16, rng, scores=[1, -9, 0, -9, -9, 2])
+    check(mix, tensors, [21], place, torch.float16, rng, scores=[1, -9, 0, *[-9] * 30, 2])
 
 
 def test_experts_may_differ_in_encoding_and_column_order(mix, place, rng):
     grouped = "INT4_G32_F16"
     mixed = random_experts([["Q4_0", "BF16", "BF16"], ["BF16"] * 3, ["Q4_0"] * 3], rng)
     for tensors in (mixed, random_experts([[grouped] * 3] * 3, rng, reordered=True)):
-        check(mix, tensors, [1, 6], place, torch.float16, rng, scores=[1, 2, 0, -1, -1, -1])
+        check(mix, tensors, [1, 5], place, torch.float16, rng, scores=[1, 2, 0, -1, -1, -1])
 
 
 def test_float16_has_the_range_of_float32(mix, place, rng):
-    check(mix, random_experts([["BF16"] * 3] * ALL, rng), [1, 6], place, torch.float16, rng, size=1e6)
+    check(mix, random_experts([["BF16"] * 3] * ALL, rng), [1, 5], place, torch.float16, rng, size=1e6)
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("tokens", [2, 6])
-def test_a_score_that_is_not_a_number_spoils_its_own_token_alone(mix, tokens, place, rng):
-    stack = load_experts(*random_experts([["BF16"] * 3] * ALL, rng), place, torch.float16)
-    x, scores = (torch.tensor(rng.normal(size=(tokens, n)), dtype=torch.float32).to(place) for n in (WIDTH, ALL))
-    sound = mix(x, scores, stack, 3, False, 0, "silu")
-    for spoilt in (slice(4, 5), slice(None)):
-        scores[0, spoilt] = torch.nan
-        result = mix(x, scores, stack, 3, False, 0, "silu")
-        assert result[0].isnan().all()
-        assert_near(result[1:], sound[1:].cpu().numpy(), torch.float16)
+@pytest.mark.parametrize(("tokens", "spoilt"), [(2, slice(4, 5)), (5, slice(None))])
+def test_a_score_that_is_not_a_number_spoils_its_own_token_alone(mix, tokens, spoilt, place, rng):
+    tensors = random_experts([["BF16"] * 3] * ALL, rng)
+    x, scores = (rng.normal(size=(tokens, columns)).astype(np.float32) for columns in (WIDTH, ALL))
+    scores[0, spoilt] = np.nan
+    stack = load_experts(*tensors, place, torch.float16)
+    result = mix(torch.tensor(x, device=place), torch.tensor(scores, device=place), stack, 3, False, 0, "silu")
+    assert result[0].isnan().all()
+    assert_near(result[1:], expected_mix(x[1:], scores[1:], tensors, 3, False, 0), torch.float16, roundings=4)
 
 
 def test_what_plain_torch_says_can_be_captured_never_waits_for_the_device(rng):

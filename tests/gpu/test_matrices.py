@@ -1,3 +1,4 @@
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -88,8 +89,6 @@ def test_only_matrices_of_one_encoding_width_and_order_join(place, rng):
 
 @pytest.mark.parametrize("encoding", ["F32", "BF16", "Q8_0"])
 def test_weights_that_overflow_float16_are_refused(encoding, place):
-    import gguf
-
     values = np.ones((2, 32), np.float32)
     values[1, 5] = -1e5
     tensor = held(encoding, gguf.quants.quantize(values, gguf.GGMLQuantizationType[encoding]), 32)

@@ -3,10 +3,9 @@
 import logging
 import re
 from collections.abc import Iterator
-from types import ModuleType
 from typing import TYPE_CHECKING
 
-from loadstone.backends.builds import INSTALL_EXTRA, how_to_install
+from loadstone.backends.builds import INSTALL_EXTRA, has_usual_build, how_to_install
 from loadstone.backends.cards import UnusableError, find_cards
 from loadstone.errors import SettingsError
 
@@ -57,7 +56,10 @@ def usable_gpus(dtype: str) -> "list[Device]":
 def _found_gpus(dtype: str, otherwise: str) -> "Iterator[Device]":
     try:
         if find_cards():
-            yield from _opening().open_gpus(dtype)
+            _require_torch(for_cards=True)
+            from loadstone.backends.torch.opening import open_gpus
+
+            yield from open_gpus(dtype)
     except UnusableError as error:
         logger.warning("%s %s", otherwise, error)
 
@@ -65,27 +67,24 @@ def _found_gpus(dtype: str, otherwise: str) -> "Iterator[Device]":
 def _open(named: str, dtype: str) -> "Device":
     kind, _, index = named.partition(":")
     try:
-        opening = _opening(for_cards=kind == "cuda")
-        opened: Device
+        _require_torch(for_cards=kind == "cuda")
+        from loadstone.backends.torch.opening import open_gpu, open_gpus, open_other
+
         if kind != "cuda":
-            opened = opening.open_other(kind, dtype)
-        else:
-            opened = opening.open_gpu(int(index), dtype) if index else next(opening.open_gpus(dtype))
+            return open_other(kind, dtype)
+        return open_gpu(int(index), dtype) if index else next(open_gpus(dtype))
     except UnusableError as error:
         asked = "backend is torch" if kind == "cpu" else f"device is {named}"
         raise SettingsError(f"{asked}, which cannot be used. {error}") from None
-    return opened
 
 
-def _opening(for_cards: bool = True) -> ModuleType:
+def _require_torch(for_cards: bool) -> None:
     try:
         import torch  # noqa: F401
     except Exception as error:  # A damaged installation raises OSError, and others.
         is_absent = isinstance(error, ModuleNotFoundError) and error.name == "torch"
         cause = "torch is not installed" if is_absent else f"torch fails to load ({error})"
         if for_cards and (cards := find_cards()):
-            raise UnusableError(f"{cards[0].name} needs torch, but {cause}. {how_to_install(cards[0])}") from None
+            fix = INSTALL_EXTRA if is_absent and has_usual_build(cards[0]) else how_to_install(cards[0])
+            raise UnusableError(f"{cards[0].name} needs torch, but {cause}. {fix}") from None
         raise UnusableError(f"{cause}. {INSTALL_EXTRA}") from None
-    from loadstone.backends.torch import opening
-
-    return opening

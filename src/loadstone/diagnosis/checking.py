@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from loadstone.backends import native
 from loadstone.checkpoint import Checkpoint, Tensor, printable
@@ -12,6 +13,7 @@ from loadstone.diagnosis.values import non_finite_problem, non_finite_tensors
 from loadstone.engine.budget import budget_of, plan_within, with_smaller_steps
 from loadstone.engine.capacity import Plan, size
 from loadstone.engine.engine import Engine
+from loadstone.engine.holding import device_for, unless_the_cpu_may_serve
 from loadstone.engine.in_process import demand_of
 from loadstone.engine.inspection import Audited, Findings, open_and_audit
 from loadstone.engine.loading import load
@@ -24,6 +26,9 @@ from loadstone.model.spec import ModelSpec
 from loadstone.progress import Progress
 from loadstone.resources import available_memory
 from loadstone.text import template_origin
+
+if TYPE_CHECKING:
+    from loadstone.backends.torch.device import Device
 
 
 @dataclass
@@ -64,9 +69,11 @@ class Report:
 def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report:
     report, found = Report(str(settings.model)), Findings()
     with _log_kept_in(report.notes, logging.INFO), _logging_from(logging.INFO):
-        settings.log_those_without_effect()
+        device = None
         with _faults_kept_in(report.problems):
             native.Machine(settings.threads)
+            device = None if settings.cluster else device_for(settings)
+        settings.log_those_without_effect(on_torch=device is not None)
         draft, draft_bytes = None, 0
         with _faults_kept_in(report.problems):
             if (speculation := speculation_of(settings.speculative_config)) and speculation.model is not None:
@@ -76,7 +83,7 @@ def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report
             if draft:
                 draft = fit_draft(draft, model, settings)
                 settings, draft_bytes = draft.target_settings, draft.total_bytes
-            _add_memory(report, model, settings, draft_bytes)
+            _add_memory(report, model, settings, device, draft_bytes)
         report.problems = list(dict.fromkeys(report.problems))  # A setting's fault may be found for both models.
 
     tensors = _add_findings(report, found)
@@ -121,7 +128,9 @@ def _of_adapters(found: Findings) -> Iterator[Tensor]:
         yield from (replace(tensor, name=f"{name}: {tensor.name}") for tensor in tensors)
 
 
-def _add_memory(report: Report, model: Audited, settings: EngineSettings, draft_bytes: int) -> None:
+def _add_memory(
+    report: Report, model: Audited, settings: EngineSettings, device: "Device | None", draft_bytes: int
+) -> None:
     demand, available = demand_of(model, settings), available_memory() - draft_bytes
     needs, asked = demand.whole(), settings.max_model_len or -1
     report.context = min(asked, needs.context_limit) if asked > 0 else needs.context_length
@@ -134,6 +143,13 @@ def _add_memory(report: Report, model: Audited, settings: EngineSettings, draft_
             report.context = plan.capacity.max_model_len
             report.memory = _memory(plan)
         return
+    if device:
+        from loadstone.engine.on_device import foresee
+
+        with unless_the_cpu_may_serve(settings):
+            *_, plan = foresee(demand, device, draft_bytes)
+            report.context, report.memory = plan.capacity.max_model_len, _memory(plan)
+            return
     # A model that does not fit still shows what it needs.
     report.memory = Memory(needs.weights, needs.working, needs.cache(report.context), budget_of(settings, available))
     plan = plan_within(demand.with_settings(with_smaller_steps(demand, available)), available, draft_bytes)

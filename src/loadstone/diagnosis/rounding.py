@@ -1,15 +1,33 @@
-"""Rounds a torch model as quantisation does, to learn how far rounding alone moves this particular model."""
+"""Rounds a torch model as quantisation or a 16-bit type does, to learn how far rounding alone moves this particular model."""
+
+from collections.abc import Callable
 
 import torch
 
 _WEIGHT_BLOCK = 32
 
+Rounding = Callable[[torch.Tensor], torch.Tensor]
+
 
 def round_activations(network: torch.nn.Module, block: int) -> None:
     """From now on, each matrix meets 8-bit inputs, as quantised ones do in our kernels."""
+    _round_inputs(network, lambda values: _rounded(values, 8, block))
 
+
+def round_products(network: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Both factors get a 16-bit type's precision. They keep their range, as they do on a device."""
+
+    def narrowed(values: torch.Tensor) -> torch.Tensor:
+        fractions, exponents = torch.frexp(values)
+        return torch.ldexp(fractions.to(dtype).float(), exponents)
+
+    _round_inputs(network, narrowed)
+    _round_matrices(network, narrowed)
+
+
+def _round_inputs(network: torch.nn.Module, rounded: Rounding) -> None:
     def rounded_input(module: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        return (_rounded(inputs[0], 8, block), *inputs[1:])
+        return (rounded(inputs[0]), *inputs[1:])
 
     for module in network.modules():
         if not isinstance(module, torch.nn.Embedding) and any(p.ndim > 1 for p in module.parameters(recurse=False)):
@@ -17,10 +35,14 @@ def round_activations(network: torch.nn.Module, block: int) -> None:
 
 
 def round_weights(network: torch.nn.Module, bits: float) -> None:
+    _round_matrices(network, lambda rows: rows.bfloat16() if bits > 8 else _rounded(rows, bits, _WEIGHT_BLOCK))
+
+
+def _round_matrices(network: torch.nn.Module, rounded: Rounding) -> None:
     for weight in network.parameters():
         if weight.ndim > 1:
             for rows in torch.split(weight.data, 1024 if weight.ndim == 2 else 1):
-                rows.copy_(rows.bfloat16() if bits > 8 else _rounded(rows, bits, _WEIGHT_BLOCK))
+                rows.copy_(rounded(rows))
 
 
 def _rounded(values: torch.Tensor, bits: float, block: int) -> torch.Tensor:

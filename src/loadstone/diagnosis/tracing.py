@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,14 +12,23 @@ from loadstone.engine.inspection import Audited
 from loadstone.model.step import Piece, Step, StepLimits, pages_for
 from loadstone.progress import Progress
 
+if TYPE_CHECKING:
+    from loadstone.backends.torch.device import Device
+
 _CHUNK_TOKENS = 128
 _SINGLE_TOKENS = 8
 
 
-def trace(model: Audited, inputs: Inputs, machine: native.Machine, progress: Progress) -> Pass:
+def trace(model: Audited, inputs: Inputs, where: "native.Machine | Device", progress: Progress) -> Pass:
     spec, length, encoded = model.spec, len(inputs.token_ids), len(inputs.encoder_ids)
     limits = StepLimits(_CHUNK_TOKENS, _CHUNK_TOKENS, encoded)
-    loaded = native.NativeModel(spec, model.tensors, machine, pages_for(length), limits, progress, traced=True)
+    loaded: native.NativeModel | TracedOnDevice
+    if isinstance(where, native.Machine):
+        loaded = native.NativeModel(spec, model.tensors, where, pages_for(length), limits, progress, traced=True)
+    else:
+        from loadstone.diagnosis.device_tracing import TracedOnDevice
+
+        loaded = TracedOnDevice(model, where, pages_for(length), limits, progress)
     is_long = spec.long_after is not None and length > spec.long_after
 
     def tables(end: int) -> tuple[tuple[int, ...], ...]:

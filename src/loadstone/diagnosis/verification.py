@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import cycle, islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loadstone.backends import native
 from loadstone.checkpoint import Checkpoint, open_checkpoint
@@ -17,13 +17,17 @@ from loadstone.diagnosis.text_comparison import compare_template, compare_tokens
 from loadstone.diagnosis.tracing import trace
 from loadstone.engine.cache_types import cache_type
 from loadstone.engine.capacity import size
-from loadstone.engine.in_process import plan_memory
+from loadstone.engine.holding import device_for
+from loadstone.engine.in_process import demand_of, plan_memory
 from loadstone.engine.inspection import Audited, Findings, open_and_audit
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import LoadstoneError, SettingsError
 from loadstone.model.spec import Experts
 from loadstone.progress import Progress
 from loadstone.text import Tokenizer
+
+if TYPE_CHECKING:
+    from loadstone.backends.torch.device import Device
 
 USUAL_TOKENS = 256
 _MOST_POSITIONS_COMPARED = 256
@@ -34,7 +38,8 @@ _GGUF_SETTINGS = "transformers drops some of a GGUF's settings, so try the origi
 
 def verify(settings: EngineSettings, other: str | None, tokens: int | None, progress: Progress) -> Iterator[Outcome]:
     """`other` names what transformers loads in place of the model. `tokens` is the length of the text."""
-    settings.log_those_without_effect()
+    device = device_for(settings)
+    settings.log_those_without_effect(on_torch=device is not None)
     if cache_type(settings.kv_cache_dtype) != "float16":
         raise SettingsError("verify's tolerances are for the 16-bit cache. Leave --kv-cache-dtype out.")
     machine, found = native.Machine(settings.threads), Findings()
@@ -57,21 +62,37 @@ def verify(settings: EngineSettings, other: str | None, tokens: int | None, prog
     is_gguf = found.tokenizer_checkpoint.layout == "gguf"
     yield from _compare_text(model.tokenizer, is_gguf, reference.load_tokenizer(their_text), their_text, settings)
 
-    ours = trace(model, inputs, machine, progress)
+    device = device and _whole_on(device, model, settings)
+    ours = trace(model, inputs, device or machine, progress)
     peer = reference.Reference(theirs, overridden=overridden, vocab_size=model.spec.vocab_size)
     expected, precision = peer.run(inputs), precision_of(model.tensors.values())
     stored = precision_of(used_tensors(model.spec, found.description.checkpoint))
     has_same_weights = other is None and bool(stored.activation_block) == bool(precision.activation_block)
     weight_bits = None if has_same_weights else precision.weight_bits
-    if precision.activation_block:
-        rounding.round_activations(peer.network, precision.activation_block)
+    block, narrow = (None, device.dtype if device.dtype.itemsize < 4 else None) if device else (precision.activation_block, None)
+    if block:
+        rounding.round_activations(peer.network, block)
     if weight_bits:
         rounding.round_weights(peer.network, weight_bits)
-    rounded = peer.run(inputs) if precision.activation_block or weight_bits else None
+    if narrow:
+        rounding.round_products(peer.network, narrow)
+    rounded = peer.run(inputs) if block or weight_bits or narrow else None
     has_experts = any(isinstance(body, Experts) for body in model.spec.bodies)
     logprobs, *layers = compare_passes(ours, expected, rounded, has_experts=has_experts)
     yield _with_remark(logprobs, _GGUF_SETTINGS) if theirs.layout == "gguf" else logprobs
     yield from layers
+
+
+def _whole_on(device: "Device", model: Audited, settings: EngineSettings) -> "Device":
+    from loadstone.engine.on_device import foresee
+
+    fitted, division, _ = foresee(demand_of(model, settings), device)
+    if division.described:
+        raise SettingsError(
+            f"verify runs a model on one back end, but the CPU would run {division.described}. "
+            "Verify a smaller model of its family on this device, and this one with --device cpu."
+        )
+    return fitted
 
 
 def _compare_text(

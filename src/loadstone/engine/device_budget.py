@@ -18,7 +18,7 @@ from loadstone.engine.capacity import (
 from loadstone.engine.demand import Demand
 from loadstone.engine.device_refusals import device_is_short, host_is_short, over_ceiling
 from loadstone.engine.device_room import Room, is_context_chosen, taken, under_ceiling
-from loadstone.engine.dividing import Division, Divisions
+from loadstone.engine.dividing import Division
 from loadstone.errors import SettingsError
 from loadstone.model.step import PAGE_TOKENS, pages_for
 
@@ -29,9 +29,9 @@ _SIZES_OF_STEPS = ("max_num_batched_tokens", "max_num_seqs")
 def divide(demand: Demand, room: Room) -> tuple[Demand, Division]:
     """A GPU's larger steps would take long on the CPU, and their memory is better spent on layers."""
     larger = _with_larger_steps(demand, room)
-    if not (whole := Divisions(larger, room.device)[0]).front and room.holds(whole, larger.settings):
+    if not (whole := room.divisions(larger)[0]).front and room.holds(whole, larger.settings):
         return larger, whole
-    settings, divisions = demand.settings, Divisions(demand, room.device)
+    settings, divisions = demand.settings, room.divisions(demand)
     if not (allowed := under_ceiling(divisions, settings)):
         raise over_ceiling(demand, divisions[0])
     chosen = bisect_left(divisions, True, hi=allowed, key=lambda division: room.holds(division, settings))
@@ -40,14 +40,13 @@ def divide(demand: Demand, room: Room) -> tuple[Demand, Division]:
     return demand, divisions[min(chosen, allowed - 1)]  # Under the ceiling, a shorter context may yet make room.
 
 
-def plan_of(demand: Demand, division: Division, room: Room, unforeseen: int = 0) -> tuple[Plan, str | None]:
-    """Also gives why the context is shortened, if it is. `unforeseen` is what was measured less what was estimated."""
-    settings, on_host = demand.settings, division.on_host
-    needs = replace(division.on_device, working=division.on_device.working + unforeseen)
+def plan_of(demand: Demand, division: Division, room: Room) -> tuple[Plan, str | None]:
+    """Also gives why the context is shortened, if it is."""
+    settings, needs, on_host = demand.settings, division.on_device, division.on_host
     budget, host_budget = room.budget(settings), room.host_budget(settings, division)
     cache, context, given = needs.spare(budget), wanted_context(needs, settings), settings.kv_cache_memory_bytes
     if cache < needs.page or ((given or is_context_chosen(settings)) and taken(needs, settings) > budget):
-        raise device_is_short(demand, room, division, max(0, unforeseen))
+        raise device_is_short(demand, room, division)
     if given and given < needs.page:
         raise SettingsError(f"kv_cache_memory_bytes is {given}, but a page of {PAGE_TOKENS} tokens needs {needs.page}.")
     on_host_cache = int(on_host.spare(host_budget) * SHARE_OF_SPARE_MEMORY)
@@ -65,7 +64,7 @@ def plan_of(demand: Demand, division: Division, room: Room, unforeseen: int = 0)
             shortage += f", but it has {size(room_for_cache)}"
             context = shortened(shortage, each.longest_context(room_for_cache, context), settings)
     pages = min(pages_within(room_for_cache, each, context) for each, room_for_cache, _ in sides if each.page)
-    available = budget + (host_budget if on_host.weights else 0)
+    available = budget + (host_budget if on_host.weights and room.device.is_gpu else 0)
     return Plan(together([needs, on_host]), Capacity(pages, context), available), shortage
 
 

@@ -8,26 +8,25 @@ from dataclasses import replace
 from loadstone.engine.capacity import NoRoomError, size
 from loadstone.engine.demand import Demand
 from loadstone.engine.device_room import GIB, Room, least_context, taken, under_ceiling
-from loadstone.engine.dividing import Division, Divisions
+from loadstone.engine.dividing import Division
 from loadstone.errors import Problem
 
 
-def device_is_short(demand: Demand, room: Room, division: Division, unforeseen: int = 0) -> NoRoomError:
-    """`unforeseen` bytes were found to be needed beyond the estimate."""
+def device_is_short(demand: Demand, room: Room, division: Division) -> NoRoomError:
     settings, needs = demand.settings, division.on_device
-    needed, cache = taken(needs, settings) + unforeseen, needs.spare(taken(needs, settings))
+    needed = taken(needs, settings)
     for_context = "" if settings.kv_cache_memory_bytes else f" for {least_context(needs, settings)} tokens"
     cause = (
         f"It needs {size(needed)} on {room.device.name}: {size(needs.weights)} of weights, "
-        f"{size(needs.working + unforeseen)} to work in, and {size(cache)} of cache{for_context}. It may have "
-        f"{size(room.budget(settings))}, since {size(room.free)} of {size(room.total)} is free and "
+        f"{size(needs.working)} to work in, and {size(needs.spare(needed))} of cache{for_context}. "
+        f"It may have {size(room.budget(settings))}, since {size(room.free)} of {size(room.total)} is free and "
         f"gpu_memory_utilization is {settings.gpu_memory_utilization:g}."
     )
     if division.described:
         cause += f" That is with {division.described} on the CPU ({size(division.on_host.weights)})."
     if settings.cpu_offload_gb is not None:
         cause += f" cpu_offload_gb lets {settings.cpu_offload_gb:g} GiB of weights run on the CPU."
-    flags = ", or with ".join(_flags_that_fit(demand, room, division, unforeseen))
+    flags = ", or with ".join(_flags_that_fit(demand, room, division))
     fix = f"It would fit with {flags}. Or use" if flags else "Use"
     return NoRoomError(demand.name, [Problem(cause, f"{fix} a more strongly quantised model, or --device cpu.")])
 
@@ -52,25 +51,18 @@ def over_ceiling(demand: Demand, division: Division) -> NoRoomError:
     return NoRoomError(demand.name, [Problem(cause, f"Raise --gpu-layers, or give {_offloading(weights)}.")])
 
 
-def _flags_that_fit(demand: Demand, room: Room, division: Division, unforeseen: int) -> Iterator[str]:
-    settings, needs, divisions = demand.settings, division.on_device, Divisions(demand, room.device)
-    budget = room.budget(settings) - unforeseen
-    index = bisect_left(divisions, True, key=lambda each: taken(each.on_device, settings) <= budget)
-    if index < len(divisions):
-        other = divisions[index]
-        flags = [f"--gpu-layers {len(other.back.share.layers)}"] if unforeseen and other.front else []
-        flags += [_offloading(other.on_host.weights)] if index >= under_ceiling(divisions, settings) else []
-        if flags:
-            yield " ".join(flags)
+def _flags_that_fit(demand: Demand, room: Room, division: Division) -> Iterator[str]:
+    settings, needs, divisions = demand.settings, division.on_device, room.divisions(demand)
+    index = bisect_left(divisions, True, key=lambda each: room.holds(each, settings))
+    if under_ceiling(divisions, settings) <= index < len(divisions):
+        yield _offloading(divisions[index].on_host.weights)
 
     def holds(percent: int) -> bool:
-        return taken(needs, settings) + unforeseen <= room.budget(
-            replace(settings, gpu_memory_utilization=percent / 100)
-        )
+        return room.holds(division, replace(settings, gpu_memory_utilization=percent / 100))
 
     if (percent := bisect_left(range(101), True, key=holds)) <= 100:
         yield f"--gpu-memory-utilization {percent / 100:g}"
-    if (spare := needs.spare(budget)) >= needs.page:
+    if (spare := needs.spare(room.budget(settings))) >= needs.page:
         longest = needs.longest_context(spare, least_context(needs, settings))
         yield f"--kv-cache-memory-bytes {spare}" if settings.kv_cache_memory_bytes else f"--max-model-len {longest}"
 

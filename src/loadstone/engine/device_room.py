@@ -1,5 +1,6 @@
 """The memory that a device offers under some settings, and what a division of a model would take of it."""
 
+import gc
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from loadstone.backends.torch.device import Device
 from loadstone.engine.budget import budget_of
 from loadstone.engine.capacity import Needs, wanted_context
+from loadstone.engine.demand import Demand
 from loadstone.engine.dividing import Division, Divisions
 from loadstone.engine.settings import EngineSettings
 from loadstone.resources import available_memory
@@ -28,10 +30,16 @@ class Room:
     on_host: int
     draft: int = 0
     """What a draft model has taken of the device's."""
+    margin: int = 0
+    """What an earlier try at loading was found to need, beyond the estimate."""
 
     @classmethod
-    def on(cls, device: Device, draft: int = 0) -> "Room":
-        return cls(device, device.total_memory(), device.free_memory(), available_memory(), draft)
+    def on(cls, device: Device, draft: int = 0, margin: int = 0) -> "Room":
+        gc.collect()  # A model that was dropped may still hold memory, in a cycle.
+        return cls(device, device.total_memory(), device.free_memory(), available_memory(), draft, margin)
+
+    def divisions(self, demand: Demand) -> Divisions:
+        return Divisions(demand, self.device, self.margin)
 
     def budget(self, settings: EngineSettings) -> int:
         share = int(self.total * settings.gpu_memory_utilization) - self.draft

@@ -34,7 +34,7 @@ class Division:
     def described(self) -> str:
         """What runs on the CPU."""
         layers = len(self.front.share.layers) if self.front else 0
-        parts = [f"the first {_counted(layers)}"] * bool(layers)
+        parts = [f"the first {_counted(layers).removeprefix('1 ')}"] * bool(layers)
         parts += [f"the experts of {_counted(len(self.experts))}{' more' * bool(layers)}"] * bool(self.experts)
         return " and ".join(parts)
 
@@ -42,8 +42,9 @@ class Division:
 class Divisions(Sequence[Division]):
     """Each leaves more to the CPU than the one before. Experts go first, since a token reads only a few of them."""
 
-    def __init__(self, demand: Demand, device: Device) -> None:
-        self._demand, self._device = demand, device
+    def __init__(self, demand: Demand, device: Device, margin: int = 0) -> None:
+        """`margin` is added to the estimate of the device's working memory."""
+        self._demand, self._device, self._margin = demand, device, margin
         most, count = demand.settings.gpu_layers, demand.layers
         first = count - max(1, min(most, count)) if most is not None else 0
         mixtures = sum(isinstance(block.body, Experts) for layer in demand.spec.all_layers[first:] for block in layer)
@@ -66,9 +67,8 @@ class Divisions(Sequence[Division]):
         kept = {weight: tensor for weight, tensor in back.tensors.items() if weight not in elsewhere}
         adapters = sum(memory.adapter_bytes(back.adapted(changes), device) for changes in demand.adapters)
         weights = memory.weight_bytes(back.spec, kept, device) + adapters
-        on_device = demand.needs_of(
-            back.spec, weights, memory.working_bytes(back.spec, demand.limits, device), page_bytes
-        )
+        working = memory.working_bytes(back.spec, demand.limits, device) + self._margin
+        on_device = demand.needs_of(back.spec, weights, working, page_bytes)
         on_host = (
             demand.natively(front.share) if front else replace(on_device, weights=0, working=0, page=0, windows=())
         )

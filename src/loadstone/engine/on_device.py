@@ -1,10 +1,9 @@
 """The whole model in this process, on a torch device, but for what only the CPU has room for."""
 
 import contextlib
-import gc
 import logging
-import traceback
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import torch
 
@@ -19,11 +18,12 @@ from loadstone.backends.torch.weights import Weights
 from loadstone.checkpoint import printable
 from loadstone.checkpoint.messages import refusal
 from loadstone.checkpoint.system_errors import reading_weights
-from loadstone.engine.capacity import NoRoomError, size
+from loadstone.engine.capacity import Plan, size, wanted_context
+from loadstone.engine.demand import Demand
 from loadstone.engine.device_budget import divide, plan_of
 from loadstone.engine.device_executor import DeviceExecutor
-from loadstone.engine.device_refusals import device_is_short
-from loadstone.engine.device_room import Room, taken
+from loadstone.engine.device_room import Room
+from loadstone.engine.dividing import Division
 from loadstone.engine.executor import OneProcess
 from loadstone.engine.in_process import demand_of
 from loadstone.engine.inspection import Audited
@@ -36,6 +36,11 @@ from loadstone.progress import Progress
 logger = logging.getLogger(__name__)
 
 _MORE_MEMORY = "Free some of the machine's own memory, or use a smaller model."
+_SHARE_AFTER_RUNNING_OUT = 1 / 16
+
+
+class _Underestimated(Exception):
+    pass
 
 
 class OnDevice:
@@ -51,19 +56,24 @@ class OnDevice:
     ) -> None:
         """`draft_bytes` are what a draft model has of the same device."""
         self._device = device = suited_to(model.tensors.values(), device, settings.dtype)
-        gc.collect()  # An engine that was dropped may still hold the device's memory, in a cycle.
-        self._room = room = Room.on(device, draft_bytes)
-        self._demand, self._division = divide(demand_of(model, settings), room)
-        self.settings, self._files = self._demand.settings, model.files
-        self.plan, _ = plan_of(self._demand, self._division, room)  # What it refuses need not be read.
-        try:
-            with reading_weights(model.name, _MORE_MEMORY), _faults_explained(device):
-                self._model = self._load(machine, adapters, progress)
-        except (torch.OutOfMemoryError, NoRoomError) as error:
-            traceback.clear_frames(error.__traceback__)  # They hold all that was loaded.
-            raise (error if isinstance(error, NoRoomError) else self._ran_out()) from None
+        self._files, self._asked, margin = model.files, demand_of(model, settings), 0
+        while True:  # Each try leaves more to the CPU, or less to the cache, until one fits or is refused.
+            self._room = Room.on(device, draft_bytes, margin)
+            self._demand, self._division = divide(self._asked, self._room)
+            self.settings = self._demand.settings
+            self.plan, _ = plan_of(self._demand, self._division, self._room)  # What it refuses need not be read.
+            try:
+                with reading_weights(model.name, _MORE_MEMORY), _faults_explained(device):
+                    self._model = self._load(machine, adapters, progress)
+                break
+            except _Underestimated:
+                margin = self._room.margin
+            except torch.OutOfMemoryError:
+                margin += max(margin, int(self._room.total * _SHARE_AFTER_RUNNING_OUT))
+            logger.warning("%s had too little memory. Trying again, with %s more set aside.", device.name, size(margin))
         self._files.require_unchanged()
         executor = DeviceExecutor(self._model)
+        executor.warm_up(model.spec.vocab_size)
         self.fleet, self.logits = OneProcess(executor.lane(self._demand.pages(self.plan.capacity))), executor.logits
 
     def add_adapter(self, number: int, changes: Changes, name: str) -> None:
@@ -91,7 +101,8 @@ class OnDevice:
         )
         elsewhere = {body.router.weight: each for body, each in zip(division.experts, on_host, strict=True)}
         weights = Weights(back.spec, back.tensors, self._device, progress, elsewhere)
-        self.plan, shortage = plan_of(demand, division, self._room, self._unforeseen(weights, adapters, graphs))
+        measured = self._measured(weights, adapters, graphs)
+        self.plan, shortage = plan_of(demand, measured, self._room)
         pages = demand.pages(self.plan.capacity)
         rest = TorchModel(back.spec, weights, pages, limits, graphs=graphs)
         rest.warm_up()
@@ -101,43 +112,55 @@ class OnDevice:
             model = SplitModel(first, rest, (front, back))
         for number, changes in adapters.items():
             model.add_adapter(number, changes, progress)
-        self._log(machine, rest.has_graphs, shortage)
+        self._log(rest.has_graphs, shortage)
         return model
 
-    def _unforeseen(self, weights: Weights, adapters: Mapping[int, Changes], graphs: bool) -> int:
-        """What is measured to be needed beside the cache, less the estimate. Only a GPU's peak can be measured."""
+    def _measured(self, weights: Weights, adapters: Mapping[int, Changes], graphs: bool) -> Division:
+        """With a GPU's peak in place of the estimate."""
+        division, room, limits = self._division, self._room, self._demand.limits
         if not self._device.is_gpu:
-            return 0
-        back, estimate = self._division.back, self._division.on_device
-        free, working = memory.measured_working_bytes(back.spec, weights, self._demand.limits, graphs)
+            return division
+        back, estimate, context = division.back, division.on_device, wanted_context(division.on_device, self.settings)
+        free, working = memory.measured_working_bytes(back.spec, weights, limits, graphs, context=context)
         later = sum(memory.adapter_bytes(back.adapted(changes), self._device) for changes in adapters.values())
-        held = max(self._room.free - free + later, estimate.weights)  # Other programs may have let go of some.
-        return held + working - estimate.weights - estimate.working
+        working += max(0, room.free - free + later - estimate.weights)  # Libraries and kernels have taken some too.
+        excess = working - estimate.working
+        if excess <= 0 and room.margin:
+            return division
+        measured = replace(division, on_device=replace(estimate, working=working))
+        if excess > 0 and not room.holds(measured, self.settings):
+            self._room = replace(room, margin=room.margin + excess)
+            demand, other = divide(self._asked, self._room)
+            if (demand.limits, other.described) != (limits, division.described):
+                raise _Underestimated
+        return measured
 
-    def _ran_out(self) -> NoRoomError:
-        """Either another program has taken memory since it was counted, or the estimate was too low."""
-        gc.collect()
-        room, needs = Room.on(self._device, self._room.draft), self._division.on_device
-        short = room.budget(self.settings) - taken(needs, self.settings)
-        return device_is_short(self._demand, room, self._division, short + needs.working // 2 if short >= 0 else 0)
-
-    def _log(self, machine: native.Machine, has_graphs: bool, shortage: str | None) -> None:
-        device, division, capacity = self._device, self._division, self.plan.capacity
-        if shortage:
-            logger.warning("%s, so the context is %d tokens.", shortage, capacity.max_model_len)
+    def _log(self, has_graphs: bool, shortage: str | None) -> None:
+        capacity = self.plan.capacity
         logger.info(
-            "Loaded %s: %s of weights, a context of %d tokens and a cache for %d, on %s in %s, with %s%s.",
+            "Loaded %s: %s of weights, a context of %d tokens and a cache for %d, on %s%s.",
             *(printable(self._demand.name), size(self.plan.needs.weights), capacity.max_model_len),
-            *(max(capacity.max_model_len, capacity.pages * PAGE_TOKENS), device.name),
-            str(device.dtype).removeprefix("torch."),
-            "Triton's kernels" if device.flavour == "triton" else "plain torch",
+            *(max(capacity.max_model_len, capacity.pages * PAGE_TOKENS), self._device.described),
             " and CUDA graphs" if has_graphs else "",
         )
-        if division.described:
-            logger.warning(
-                "The CPU runs %s, which is slower: %s of weights, with %s kernels on %d threads.",
-                *(division.described, size(division.on_host.weights), machine.instruction_set, machine.threads),
-            )
+        _warn(self._division, self.plan, shortage)
+
+
+def foresee(demand: Demand, device: Device, draft_bytes: int = 0) -> tuple[Device, Division, Plan]:
+    """What loading would come to, by the estimate. It logs what runs where."""
+    room = Room.on(suited_to(demand.tensors.values(), device, demand.settings.dtype), draft_bytes)
+    demand, division = divide(demand, room)
+    plan, shortage = plan_of(demand, division, room)
+    logger.info("The model runs on %s.", room.device.described)
+    _warn(division, plan, shortage)
+    return room.device, division, plan
+
+
+def _warn(division: Division, plan: Plan, shortage: str | None) -> None:
+    if division.described:
+        logger.warning("The CPU runs %s, which is slower: %s of weights.", division.described, size(division.on_host.weights))
+    if shortage:
+        logger.warning("%s, so the context is %d tokens.", shortage, plan.capacity.max_model_len)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,11 @@ class Device:
         """For activations on their way into a product. float16 lacks the range, so a product scales them itself."""
         return torch.bfloat16 if self.dtype == torch.bfloat16 else torch.float32
 
+    @property
+    def described(self) -> str:
+        kernels = "Triton's kernels" if self.flavour == "triton" else "plain torch"
+        return f"{self.name} in {str(self.dtype).removeprefix('torch.')}, with {kernels}"
+
     def enter(self) -> None:
         """Each thread has a current GPU, on which Triton launches and graphs are captured."""
         if self.is_gpu:

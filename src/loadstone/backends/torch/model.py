@@ -93,8 +93,8 @@ class TorchModel:
             for size in sizes[-1:] if only_largest else reversed(sizes):  # The smaller then fit in the larger's memory.
                 self._rehearse(rehearsal.decoding(self._stage, min(size, self._limits.outputs)))
 
-    def rehearse_largest_step(self) -> None:
-        self._rehearse(rehearsal.largest(self._stage, self._limits))
+    def rehearse_largest_step(self, context: int) -> None:
+        self._rehearse(rehearsal.largest(self._stage, self._limits, context))
 
     def export_pages(self, region: Region, pages: Sequence[int]) -> NDArray[np.uint8]:
         """As the native back end has them. Any thread may call this, during any step that does not write the pages."""

@@ -46,8 +46,8 @@ def decoding(stage: StageSpec, sequences: int) -> Step:
     return Step((_in_one_page(stage, 0, 1, 1),) * sequences)
 
 
-def largest(stage: StageSpec, limits: StepLimits) -> Step:
-    context, lone = _within_positions(stage, _LONGEST_CONTEXT), limits.outputs - 1
+def largest(stage: StageSpec, limits: StepLimits, context: int) -> Step:
+    context, lone = _within_positions(stage, min(context, _LONGEST_CONTEXT)), limits.outputs - 1
     encoded = min(limits.encoder_tokens, context)
 
     def lengths(tokens: int) -> list[int]:

@@ -16,6 +16,11 @@ def distinct_gpus(nodes: Iterable[Node]) -> list[Node]:
     return [node for node in found if node in chosen.values()]
 
 
+def without_gpus(nodes: Sequence[Node]) -> list[Node]:
+    with_gpus = {node.machine for node in nodes if node.gpu}
+    return [node for node in nodes if node.machine not in with_gpus]
+
+
 def can_be_a_stage(ranks: Sequence[Node]) -> bool:
     identities = [node.gpu.identity for node in ranks if node.gpu]
     kinds = {node.chip and (node.chip.is_gpu, node.chip.kind) for node in ranks}
@@ -62,8 +67,7 @@ def gpu_seating(
 
 def fewest_on_cpus(sides: Sequence[Side], nodes: Sequence[Node]) -> int | None:
     """How many stages have no GPU. Only machines without any stand in, and if those are too few, this is None."""
-    with_gpus = {node.machine for node in nodes if node.gpu}
-    gpus, cpus = distinct_gpus(nodes), {node: 1.0 for node in nodes if node.machine not in with_gpus}
+    gpus, cpus = distinct_gpus(nodes), dict.fromkeys(without_gpus(nodes), 1.0)
     return next((count for count in range(len(cpus) + 1) if gpu_seating(sides, gpus, cpus, count)), None)
 
 

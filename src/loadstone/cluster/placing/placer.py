@@ -12,7 +12,14 @@ from loadstone.cluster.hosts import Chip, Node
 from loadstone.cluster.lanes import Role
 from loadstone.cluster.placement import PlacedLane, Placement, Post
 from loadstone.cluster.placing.dividing import Runs, divided, run_totals
-from loadstone.cluster.placing.gpus import can_be_a_stage, distinct_gpus, fewest_on_cpus, gpu_seating, most_teams
+from loadstone.cluster.placing.gpus import (
+    can_be_a_stage,
+    distinct_gpus,
+    fewest_on_cpus,
+    gpu_seating,
+    most_teams,
+    without_gpus,
+)
 from loadstone.cluster.placing.seating import SeatedLane, Seating, seatings, workers_on
 from loadstone.cluster.placing.speeds import Speeds
 from loadstone.cluster.settings import Side
@@ -94,8 +101,8 @@ class Placer:
         if not self._gpus:
             holds = self._cpus and all(map(self._holds_each_layer, sides))
             return self._best(sides, map(self._first_that_fits, self._choices(sides))) if holds else None
-        for on_cpus in self._counts_on_cpus(sides):
-            options = (self._gpu_seatings(each, on_cpus) for each in self._choices(sides, on_cpus))
+        for on_cpus, cpus in self._help_from_cpus(sides):
+            options = (self._gpu_seatings(each, on_cpus, cpus) for each in self._choices(sides, on_cpus))
             if best := self._best(sides, (next(filter(None, map(self.filled, each)), None) for each in options)):
                 return best
         return None
@@ -133,9 +140,9 @@ class Placer:
             return self.lightest(next(self._seatings(next(self._choices(sides)))))
         widest = (
             seating
-            for on_cpus in reversed(self._counts_on_cpus(sides))
+            for on_cpus, cpus in reversed(self._help_from_cpus(sides))
             for each in sorted(self._choices(sides, on_cpus), key=lambda it: -(it[0].stages or 1))
-            for seating in self._gpu_seatings(each, on_cpus)
+            for seating in self._gpu_seatings(each, on_cpus, cpus)
         )
         return next(filter(None, map(self.lightest, widest)), None)
 
@@ -186,17 +193,19 @@ class Placer:
         speed = {node: 1 / self._seconds(node, self._threads or node.cores, "both")[0, -1] for node in nodes}
         return speed, {node: self.offers[node].memory for node in nodes}
 
-    def _counts_on_cpus(self, sides: Sequence[Side]) -> range:
-        if (fewest := fewest_on_cpus(sides, list(self.offers))) is None:
-            return range(0)
-        return range(fewest, max(fewest, len(self._cpus) * self._spills) + 1)
+    def _help_from_cpus(self, sides: Sequence[Side]) -> list[tuple[int, list[Node]]]:
+        """How many stages go to CPUs, and to which they may go. The least comes first."""
+        if (fewest := fewest_on_cpus(sides, nodes := list(self.offers))) is None:
+            return []
+        further = range(max(1, fewest), len(self._cpus) * self._spills + 1)
+        return [(fewest, without_gpus(nodes)), *((count, self._cpus) for count in further)]
 
-    def _gpu_seatings(self, sides: Sequence[Side], on_cpus: int) -> list[Seating]:
+    def _gpu_seatings(self, sides: Sequence[Side], on_cpus: int, cpus: Sequence[Node]) -> list[Seating]:
         """The fastest nodes, and then the roomiest. Among GPUs that are alike, those that are idle come first."""
-        speed, memory = self._strengths([*self._gpus, *self._cpus])
+        speed, memory = self._strengths([*self._gpus, *cpus])
         roomiest = self.roomiest(self._gpus)
         found = (
-            gpu_seating(sides, gpus, {node: strength[node] for node in self._cpus}, on_cpus)
+            gpu_seating(sides, gpus, {node: strength[node] for node in cpus}, on_cpus)
             for gpus, strength in ((sorted(roomiest, key=lambda node: -speed[node]), speed), (roomiest, memory))
         )
         return list(dict.fromkeys(filter(None, found)))

@@ -24,13 +24,13 @@ def mix(
         if normalised:
             shares /= shares.sum(1, keepdim=True)
         experts = chosen - first
-        is_held = (experts >= 0) & (experts < stack.count)
-        experts = experts.where(is_held, stack.count).flatten()
+        is_absent = (experts < 0) | (experts >= stack.count)
+        experts = experts.masked_fill_(is_absent, stack.count).flatten()
         through = partial(_gathered, experts) if stack.can_be_captured("plain", len(x)) else _grouped(experts, stack)
         inputs = x[chunk, None].expand(-1, active, -1).flatten(0, 1)
         gates, ups = through(inputs, stack.rising, 2 * stack.inner).split(stack.inner, 1)
         outputs = through(activate(gates, ups, activation, torch.float32), stack.falling, stack.width)
-        result[chunk] = outputs.unflatten(0, (-1, active)).mul_(shares.where(is_held, 0)[:, :, None]).sum(1)
+        result[chunk] = outputs.unflatten(0, (-1, active)).mul_(shares.masked_fill_(is_absent, 0)[:, :, None]).sum(1)
     return result
 
 

@@ -27,7 +27,7 @@ def mix(
     for chunk in token_chunks(len(x), stack, active):
         experts, shares = _routed(scores[chunk], stack, active, normalised, first)
         tokens = chunk.stop - chunk.start
-        groups = _grouped(experts, stack, scores.shape[1]) if tokens > MOST_LONE_TOKENS else None
+        groups = _grouped(experts, stack, tokens, scores.shape[1]) if tokens > MOST_LONE_TOKENS else None
         gates, ups = _through(x[chunk], stack.rising, 2 * stack.inner, experts, groups).split(stack.inner, 1)
         outputs = _through(activate(gates, ups, activation, narrow), stack.falling, stack.width, experts, groups)
         _combine[(tokens, -(-stack.width // _BLOCK))](
@@ -45,12 +45,10 @@ def _routed(scores: Tensor, stack: ExpertStack, active: int, normalised: bool, f
     return experts, shares
 
 
-def _grouped(experts: Tensor, stack: ExpertStack, total: int) -> Groups:
-    groups = Groups(
-        experts.new_empty((stack.count, len(experts))), experts.new_empty(stack.count), -(-len(experts) // total)
-    )
-    _group[(stack.count,)](experts, len(experts), groups.slots, groups.counts, _BLOCK)
-    return groups
+def _grouped(experts: Tensor, stack: ExpertStack, tokens: int, total: int) -> Groups:
+    slots, counts = experts.new_empty((stack.count, tokens)), experts.new_empty(stack.count)
+    _group[(stack.count,)](experts, len(experts), tokens, slots, counts, _BLOCK)
+    return Groups(slots, counts, -(-len(experts) // total))
 
 
 def _through(x: Tensor, banks: Sequence[Bank], width: int, experts: Tensor, groups: Groups | None) -> Tensor:
@@ -85,10 +83,10 @@ def _route(
     tl.store(shares + slots, weights / total, ranks < ACTIVE)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _group(experts, count, slots_of, counts, BLOCK: tl.constexpr):
+@triton.jit(do_not_specialize=["count", "tokens"])
+def _group(experts, count, tokens, slots_of, counts, BLOCK: tl.constexpr):
     expert, found = tl.program_id(0), 0
-    slots_of += expert.to(tl.int64) * count
+    slots_of += expert.to(tl.int64) * tokens
     for first in range(0, count, BLOCK):
         slots = first + tl.arange(0, BLOCK)
         is_own = tl.load(experts + slots, slots < count, -1) == expert

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from loadstone.backends.torch.matrices import Matrix
 from loadstone.backends.torch.triton import unpacking
-from loadstone.backends.torch.triton.operands import ADDEND_NAMES, NO_ADDENDS, Addends, Choices, add, reordered
+from loadstone.backends.torch.triton.operands import ADDEND_FLAGS, NO_ADDENDS, RESIDENT_WARPS, Addends, Choices, add, reordered
 
 _ROWS_PER_THREAD = 4
 
@@ -15,11 +15,9 @@ def multiply(
     x: Tensor, matrix: Matrix, out: Tensor, addends: Addends = NO_ADDENDS, choices: Choices | None = None
 ) -> None:
     x, spread = reordered(x, matrix, choices)
-    rows, spans = out.shape[1], -(-matrix.columns // 256)
-    # A matrix with few rows fills the card only if many warps share each row.
-    warps = min(triton.next_power_of_2(spans), 8 if matrix.layout and rows <= 8192 else 4)
-    lanes = 8 if matrix.layout else 32
+    rows, lanes = out.shape[1], 8 if matrix.layout else 32
     tiles = -(-rows // (_ROWS_PER_THREAD * 32 // lanes))
+    warps = min(_warps(len(out) * tiles) if matrix.layout else 4, triton.next_power_of_2(-(-matrix.columns // 256)))
     experts, places = (choices.experts, choices.places) if choices else (None, None)
     _multiply[(len(out) * tiles,)](
         *(x, x.stride(0), spread, matrix.data, matrix.levels, rows, out, out.stride(0), len(out), experts, places),
@@ -29,7 +27,12 @@ def multiply(
     )
 
 
-@triton.jit(do_not_specialize=["spread", "rows", "out", "out_stride", "count", "experts", *ADDEND_NAMES])
+def _warps(programs: int) -> int:
+    """As many as the card runs at once, since each has a fixed cost."""
+    return next((warps for warps in (8, 4) if programs * warps <= RESIDENT_WARPS), 2)
+
+
+@triton.jit(do_not_specialize=["spread", "count", *ADDEND_FLAGS])
 def _multiply(
     x, x_stride, spread, data, grid, rows, out, out_stride, count, experts, places,
     bias, has_bias, residual, residual_stride, has_residual,
@@ -56,7 +59,7 @@ def _multiply(
     sums = tl.sum(tl.sum(sums.reshape(DEPTH, WARPS, ABREAST, LANES), 3), 1)
     outputs = first_row + tl.arange(0, DEPTH)[:, None] * ABREAST + tl.arange(0, ABREAST)[None, :]
     slot, live = slot.to(tl.int64), outputs < rows
-    sums = add(sums, slot, outputs, live, bias, has_bias, residual, residual_stride, has_residual)
+    sums = add(sums, slot, outputs, rows, bias, has_bias, residual, residual_stride, has_residual)
     tl.store(out + slot * out_stride + outputs, sums, live)
 
 
@@ -77,10 +80,13 @@ def _of_packed(x, rows, own_runs, grid, LAYOUT: tl.constexpr, STEP: tl.constexpr
     """Levels meet the inputs as they are. Scales, zeros and minimums are applied to each group's sum."""
     RUNS: tl.constexpr = LAYOUT.padded_columns // 32
     sums = tl.zeros(rows.shape, tl.float32)
+    runs = tl.minimum(own_runs, RUNS - 1)  # Past the end, the last run meets zeros.
+    next_words, next_terms = unpacking.fetch(rows, runs, grid, LAYOUT), unpacking.terms(rows, runs, LAYOUT)
     for first in range(0, RUNS, STEP):
-        runs = tl.minimum(first + own_runs, RUNS - 1)  # Past the end, the last run meets zeros.
-        levels = unpacking.levels(rows, runs, grid, LAYOUT)
-        scales, zeros, minimums = unpacking.terms(rows, runs, LAYOUT)
+        levels = unpacking.levels(next_words, LAYOUT.format)
+        scales, zeros, minimums = next_terms
+        runs = tl.minimum(first + STEP + own_runs, RUNS - 1)
+        next_words, next_terms = unpacking.fetch(rows, runs, grid, LAYOUT), unpacking.terms(rows, runs, LAYOUT)
         inputs = _inputs(x, (first + own_runs) * 32, 32, LAYOUT.columns)
         inputs = inputs.reshape(1, levels.shape[1], levels.shape[2], levels.shape[3])
         totals = tl.sum(inputs, 3)

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from loadstone.backends.torch.matrices import Matrix
 
-ADDEND_NAMES = ["bias", "has_bias", "residual", "residual_stride", "has_residual"]
+ADDEND_FLAGS = ["has_bias", "has_residual"]
+RESIDENT_WARPS = 2048
+"""About what the largest cards run at once, at 128 registers to a thread."""
 _BLOCK = 1024
 
 
@@ -69,15 +71,15 @@ def _copied(x: Tensor, matrix: Matrix, choices: Choices | None, dtype: torch.dty
 
 
 @triton.jit
-def add(sums, slots, outputs, live, bias, has_bias, residual, residual_stride, has_residual):
+def add(sums, slots, outputs, rows, bias, has_bias, residual, residual_stride, has_residual):
     if has_bias:
-        sums += tl.load(bias + outputs + 0 * slots, live)
+        sums += tl.load(bias + outputs, outputs < rows)
     if has_residual:
-        sums += tl.load(residual + slots * residual_stride + outputs, live).to(tl.float32)
+        sums += tl.load(residual + slots * residual_stride + outputs, outputs < rows).to(tl.float32)
     return sums
 
 
-@triton.jit(do_not_specialize=["part_count", "count", *ADDEND_NAMES])
+@triton.jit(do_not_specialize=["part_count", "count", *ADDEND_FLAGS])
 def _finish(
     parts, part_count, count, rows, factors, out, bias, has_bias, residual, residual_stride, has_residual,
     BLOCK: tl.constexpr,
@@ -89,7 +91,7 @@ def _finish(
         sums += tl.load(parts + (part * count + token) * rows + outputs, live)
     if factors is not None:
         sums *= tl.load(factors + token)
-    sums = add(sums, token, outputs, live, bias, has_bias, residual, residual_stride, has_residual)
+    sums = add(sums, token, outputs, rows, bias, has_bias, residual, residual_stride, has_residual)
     tl.store(out + token * rows + outputs, sums, live)
 
 

@@ -63,7 +63,9 @@ def _unpack(
         values = tl.load(data + sources * COLUMNS + columns, columns < COLUMNS, 0.0).to(tl.float32)
     else:
         runs = tl.minimum(tl.program_id(1) * RUNS + tl.arange(0, RUNS)[None, :], LAYOUT.padded_columns // 32 - 1)
-        values = unpacking.values(data + sources * LAYOUT.row_bytes, runs, grid, LAYOUT, True).reshape(ROWS, RUNS * 32)
+        starts = data + sources * LAYOUT.row_bytes
+        words, terms = unpacking.fetch(starts, runs, grid, LAYOUT), unpacking.terms(starts, runs, LAYOUT)
+        values = unpacking.values(words, terms, LAYOUT.format, True)
     if chosen is not None:
         values = tl.where(sources == wanted, values, 0.0)
     live = (targets < count) & (columns < COLUMNS)

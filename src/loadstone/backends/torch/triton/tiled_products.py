@@ -9,11 +9,10 @@ from torch import Tensor
 
 from loadstone.backends.torch.matrices import Matrix
 from loadstone.backends.torch.triton import unpacking
-from loadstone.backends.torch.triton.operands import ADDEND_NAMES, NO_ADDENDS, Addends, Choices, add, finish, narrowed
+from loadstone.backends.torch.triton.operands import ADDEND_FLAGS, NO_ADDENDS, RESIDENT_WARPS, Addends, Choices, add, finish, narrowed
 
-_ENOUGH_WARPS = 2048
-"""To keep the largest cards busy. A product with fewer is cut along its columns, and the parts are added in order."""
 _MOST_PARTS = 8
+"""A product that would leave the card idle is cut along its columns, and the parts are added in order."""
 
 
 class Groups(NamedTuple):
@@ -30,6 +29,7 @@ class _Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+    stages: int = 3
 
 
 def multiply(x: Tensor, matrix: Matrix, out: Tensor, addends: Addends) -> None:
@@ -37,7 +37,7 @@ def multiply(x: Tensor, matrix: Matrix, out: Tensor, addends: Addends) -> None:
     (count, rows), tile = out.shape, _tile(matrix, len(out))
     token_tiles, steps = -(-count // tile.tokens), -(-matrix.columns // tile.columns)
     warps = token_tiles * -(-rows // tile.rows) * tile.warps
-    part_steps = -(-steps // max(1, min(_MOST_PARTS, _ENOUGH_WARPS // warps, steps // 3)))
+    part_steps = -(-steps // max(1, min(_MOST_PARTS, RESIDENT_WARPS // warps, steps // 3)))
     parts = out[None] if part_steps == steps else out.new_empty((-(-steps // part_steps), count, rows))
     at_once, grouping = addends if len(parts) == 1 else NO_ADDENDS, (1, None, None, None)
     _launch(inputs, factors, matrix, parts[0], at_once, tile, token_tiles, len(parts), part_steps, grouping)
@@ -57,7 +57,10 @@ def _tile(matrix: Matrix, tokens: int) -> _Tile:
     if matrix.dtype == torch.float32:  # Tensor cores would round it.
         return _Tile(16, 64, 64, 4)
     columns = 128 if matrix.layout else 64
-    return _Tile(16, 64, columns, 4) if tokens <= 16 else _Tile(64, 128, columns, 8)
+    if tokens <= 16:
+        return _Tile(16, 64, columns, 4)
+    is_bulky = matrix.layout and matrix.layout.format.bits > 6  # Three stages would overflow shared memory.
+    return _Tile(64, 128, columns, 8, 2 if is_bulky else 3)
 
 
 def _launch(
@@ -72,18 +75,20 @@ def _launch(
     steps: int,
     grouping: tuple[int, Tensor | None, Tensor | None, Tensor | None],
 ) -> None:
-    count, rows = out.shape
+    (count, rows), slots_of = out.shape, grouping[2]
     _multiply[(token_tiles * -(-rows // tile.rows), layers)](
-        *(x, x.stride(0), factors, matrix.data, matrix.levels, rows, out, out.stride(0), count, token_tiles, steps),
+        *(x, x.stride(0), factors, matrix.data, matrix.levels, rows, out, out.stride(0)),
+        *(count if slots_of is None else slots_of.shape[1], token_tiles, steps),
         *grouping,
         *addends.arguments(out),
         *(matrix.layout, matrix.columns, tile.tokens, tile.rows, tile.columns),
         num_warps=tile.warps,
-        num_stages=3,
+        num_stages=tile.stages,
+        maxnreg=128,
     )
 
 
-@triton.jit(do_not_specialize=["rows", "out", "out_stride", "count", "token_tiles", "steps", "spread", *ADDEND_NAMES])
+@triton.jit(do_not_specialize=["count", "token_tiles", "steps", "spread", *ADDEND_FLAGS])
 def _multiply(
     x, x_stride, factors, data, grid, rows, out, out_stride, count, token_tiles, steps,
     spread, places, slots_of, counts, bias, has_bias, residual, residual_stride, has_residual,
@@ -98,38 +103,59 @@ def _multiply(
         first_step = layer * steps
     else:
         place = tl.load(places + layer)
-        own_rows += place.to(tl.int64) * rows
+        own_rows += tl.maximum(place, 0).to(tl.int64) * rows
         slots_of += layer.to(tl.int64) * count
         count, first_step = tl.load(counts + layer, place >= 0, 0), 0
     last_step = tl.minimum(first_step + steps, (COLUMNS + STEP - 1) // STEP)
-    for first in range(token_tile * TOKENS, count, token_tiles * TOKENS):
+    # Addresses that were worked out ahead of this loop would hold their registers all through it.
+    for first in tl.range(token_tile * TOKENS, count, token_tiles * TOKENS, disable_licm=True):
         tokens = first + tl.arange(0, TOKENS)[None, :]
         slots = tl.minimum(tokens, count - 1)
         if places is not None:
             slots = tl.load(slots_of + slots)
         slots, sources = slots.to(tl.int64), (slots // spread).to(tl.int64)
-        sums = tl.zeros((ROWS, TOKENS), tl.float32)
-        for step in range(first_step, last_step):
-            columns = step * STEP + tl.arange(0, STEP)[:, None]
-            inputs = tl.load(x + sources * x_stride + columns, columns < COLUMNS, 0.0)
-            weights = _weights(data, own_rows, step, grid, LAYOUT, COLUMNS, STEP, inputs.dtype)
-            sums = tl.dot(weights, inputs, sums, input_precision="ieee")
+        if LAYOUT is None:
+            sums = _of_floats(x + sources * x_stride, data + own_rows * COLUMNS, first_step, last_step, COLUMNS, STEP)
+        else:
+            starts = data + own_rows * LAYOUT.row_bytes
+            sums = _of_packed(x + sources * x_stride, starts, grid, first_step, last_step, LAYOUT, STEP)
         if factors is not None:
             sums *= tl.load(factors + sources)
-        live = (outputs < rows) & (tokens < count)
-        sums = add(sums, slots, outputs, live, bias, has_bias, residual, residual_stride, has_residual)
-        tl.store(out + slots * out_stride + outputs, sums, live)
+        sums = add(sums, slots, outputs, rows, bias, has_bias, residual, residual_stride, has_residual)
+        tl.store(out + slots * out_stride + outputs, sums, (outputs < rows) & (tokens < count))
 
 
 @triton.jit
-def _weights(
-    data, rows, step, grid, LAYOUT: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, KIND: tl.constexpr
-):
-    if LAYOUT is None:
+def _of_floats(tokens, rows, first_step, last_step, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    sums = tl.zeros((rows.shape[0], tokens.shape[1]), tl.float32)
+    for step in range(first_step, last_step):
         columns = step * STEP + tl.arange(0, STEP)[None, :]
-        weights = tl.load(data + rows * COLUMNS + columns, columns < COLUMNS, 0.0)
-    else:  # Past the end, the last run meets zeros.
-        runs = tl.minimum(step * (STEP // 32) + tl.arange(0, STEP // 32)[None, :], LAYOUT.padded_columns // 32 - 1)
-        values = unpacking.values(data + rows * LAYOUT.row_bytes, runs, grid, LAYOUT, KIND == tl.float32)
-        weights = values.to(KIND).reshape(rows.shape[0], STEP)
-    return weights
+        weights = tl.load(rows + columns, columns < COLUMNS, 0.0)
+        sums = tl.dot(weights, _inputs(tokens, step, COLUMNS, STEP), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _of_packed(tokens, rows, grid, first_step, last_step, LAYOUT: tl.constexpr, STEP: tl.constexpr):
+    """Triton fetches the codes ahead by itself, but nothing as short as a scale."""
+    KIND: tl.constexpr = tokens.dtype.element_ty
+    sums = tl.zeros((rows.shape[0], tokens.shape[1]), tl.float32)
+    terms = unpacking.terms(rows, _runs(first_step, LAYOUT, STEP), LAYOUT)
+    for step in range(first_step, last_step):
+        words = unpacking.fetch(rows, _runs(step, LAYOUT, STEP), grid, LAYOUT)
+        weights = unpacking.values(words, terms, LAYOUT.format, KIND == tl.float32).to(KIND)
+        terms = unpacking.terms(rows, _runs(step + 1, LAYOUT, STEP), LAYOUT)
+        sums = tl.dot(weights, _inputs(tokens, step, LAYOUT.columns, STEP), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def _runs(step, LAYOUT: tl.constexpr, STEP: tl.constexpr):
+    """Past the end, the last run meets zeros."""
+    return tl.minimum(step * (STEP // 32) + tl.arange(0, STEP // 32)[None, :], LAYOUT.padded_columns // 32 - 1)
+
+
+@triton.jit
+def _inputs(tokens, step, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    columns = step * STEP + tl.arange(0, STEP)[:, None]
+    return tl.load(tokens + columns, columns < COLUMNS, 0.0)

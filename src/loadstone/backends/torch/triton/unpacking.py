@@ -12,31 +12,44 @@ _HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.i
 
 
 @triton.jit
-def values(rows, runs, grid, LAYOUT: tl.constexpr, EXACT: tl.constexpr):
-    """[*tile, 32] as float32. Unless they are exact, they are good for rounding to 16 bits."""
-    raised = levels(rows, runs, grid, LAYOUT)
-    scales, zeros, minimums = terms(rows, runs, LAYOUT)
+def values(words, group_terms, FORMAT: tl.constexpr, EXACT: tl.constexpr):
+    """[rows, columns] as float32, from `fetch` and `terms`. Unless exact, they are good for rounding to 16 bits."""
+    raised = levels(words, FORMAT)
+    scales, zeros, minimums = group_terms
     if EXACT:
         result = (raised - zeros[:, :, :, None]) * scales[:, :, :, None] + minimums[:, :, :, None]
     else:
         result = raised * scales[:, :, :, None] + (minimums - zeros * scales)[:, :, :, None]
-    return result.reshape(raised.shape[0], raised.shape[1], 32)
+    return result.reshape(raised.shape[0], raised.shape[1] * 32)
 
 
 @triton.jit
-def levels(rows, runs, grid, LAYOUT: tl.constexpr):
-    """[*tile, groups, columns] as float32, raised by as much as `terms` raises the zeros."""
+def fetch(rows, runs, grid, LAYOUT: tl.constexpr):
+    """The words that `levels` needs. Loading them apart lets a loop ask for them a turn early."""
     FORMAT: tl.constexpr = LAYOUT.format
     if FORMAT.grid_columns:
-        fours = _from_grid(rows, runs, grid.to(tl.pointer_type(tl.int32)), LAYOUT)
+        first = _from_grid(rows, runs, grid.to(tl.pointer_type(tl.int32)), LAYOUT)
     else:
-        fours = _plane(rows + LAYOUT.planes[0], runs, FORMAT.planes[0])
-        if len(FORMAT.planes) > 1:
-            fours |= _plane(rows + LAYOUT.planes[1], runs, FORMAT.planes[1]) << FORMAT.planes[0]
+        first = _words(rows + LAYOUT.planes[0], runs, FORMAT.planes[0])
+    if FORMAT.has_signs:
+        words = first, _words(rows + LAYOUT.signs, runs, 1)
+    elif FORMAT.grid_columns == 0 and len(FORMAT.planes) > 1:
+        words = first, _words(rows + LAYOUT.planes[1], runs, FORMAT.planes[1])
+    else:
+        words = (first,)  # type: ignore[assignment]
+    return words
+
+
+@triton.jit
+def levels(words, FORMAT: tl.constexpr):
+    """[*tile, groups, columns] as float32, raised by as much as `terms` raises the zeros."""
+    fours = _fours(words[0])
+    if FORMAT.has_signs:
+        fours += FORMAT.zero * 0x01010101 - 2 * (fours & _fours(words[1]) * 255)
+    elif len(words) > 1:
+        fours |= _fours(words[1]) << FORMAT.planes[0]
     if len(FORMAT.table) > 0:
         fours = _from_table(fours, FORMAT)
-    if FORMAT.has_signs:
-        fours += FORMAT.zero * 0x01010101 - 2 * (fours & _plane(rows + LAYOUT.signs, runs, 1) * 255)
     even = tl.interleave(_float(fours, 0, FORMAT), _float(fours, 2, FORMAT))
     odd = tl.interleave(_float(fours, 1, FORMAT), _float(fours, 3, FORMAT))
     GROUPS: tl.constexpr = 2 if FORMAT.group == 16 else 1
@@ -114,21 +127,28 @@ def _number(plane, index, BITS: tl.constexpr):
 
 
 @triton.jit
-def _plane(plane, runs, BITS: tl.constexpr):
-    """[*tile, 8] words, each with the numbers of four columns."""
+def _words(plane, runs, BITS: tl.constexpr):
+    """[*tile, BITS]"""
     first = plane.to(tl.pointer_type(tl.int32)) + runs * BITS
     if BITS == 1:
         words = _alone(tl.load(first))
     else:
         pointers = first[:, :, None] + tl.arange(0, 2 if BITS == 2 else 4)[None, None, :]
         words = tl.load(pointers)
-    if BITS == 8:
-        words = concatenated(words, tl.load(pointers + 4))
-    else:
+        if BITS == 8:
+            words = concatenated(words, tl.load(pointers + 4))
+    return words
+
+
+@triton.jit
+def _fours(words):
+    """[*tile, 8] words, each with a byte for each of four columns."""
+    BITS: tl.constexpr = words.shape[2]
+    if BITS < 8:
         for step in tl.static_range(3):
-            if 4 >> step >= BITS:
+            if BITS <= 4 >> step:
                 words = tl.interleave(words, words >> (4 >> step))
-        words &= 0x01010101 * ((1 << BITS) - 1)
+        words &= 0x01010101 * (2**BITS - 1)
     return words
 
 
@@ -168,25 +188,24 @@ def _from_table(fours, FORMAT: tl.constexpr):
 def _float(fours, BYTE: tl.constexpr, FORMAT: tl.constexpr):
     """A byte is put among a float's bits, since a GPU converts integers at an eighth of the rate."""
     if FORMAT.float8 != "":
-        upper = _pick(fours, 0, 0x4404 | BYTE << 4).to(tl.int16)
+        halves = _pick(fours, 0, 0x1404 if BYTE < 2 else 0x3424)
         if FORMAT.float8 == "F8_E4M3":  # Which comes out 256 times too small.
-            upper = upper >> 1 & -0x4080
-        result = upper.to(tl.float16, bitcast=True).to(tl.float32)
+            halves = halves & -0x7FFF8000 | halves >> 1 & 0x3F803F80
+        result = (halves >> BYTE % 2 * 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
     elif FORMAT.has_small_levels:  # 128 + the byte
-        result = _pick(fours, 0x43000000, 0x7044 | BYTE << 8).to(tl.float32, bitcast=True)
+        result = _pick(0x43000000, fours, 0x3400 | BYTE << 8).to(tl.float32, bitcast=True)
     else:
-        result = _pick(fours, 0x4B000000, 0x7440 | BYTE).to(tl.float32, bitcast=True) - 8388608.0
+        result = _pick(0x4B000000, fours, 0x3004 | BYTE).to(tl.float32, bitcast=True) - 8388608.0
     return result
 
 
 @triton.jit
 def _pick(low, high, choices):
     """Four of the eight bytes in two words. Each of the lowest four nibbles of `choices` names one, from 0 to 7."""
-    low, high, choices = tl.cast(low, tl.int32), tl.cast(high, tl.int32), tl.cast(choices, tl.int32)
+    low, high = tl.cast(low, tl.int32), tl.cast(high, tl.int32)
     if _HAS_PTX:
-        picked = tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, choices], tl.int32, True, 1
-        )
+        words = [low, high, tl.cast(choices, tl.int32)]
+        picked = tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", words, tl.int32, True, 1)
     else:
         both, picked = high.to(tl.int64) << 32 | low.to(tl.int64) & 0xFFFFFFFF, 0
         for byte in tl.static_range(4):

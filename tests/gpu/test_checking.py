@@ -1,0 +1,44 @@
+"""A kernel that is wrong, or does not compile, on the card at hand gives way to its twin."""
+
+from dataclasses import fields, replace
+from unittest import mock
+
+import pytest
+
+from loadstone.backends.torch.kernels import Kernels, kernels_of
+from tests import tiny
+from tests.gpu.engines import EXACT, load
+
+PLAIN = kernels_of("plain")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    net = tiny.network("qwen3_moe", mlp_only_layers=[0])
+    return net, tiny.save_folder(net, tmp_path_factory.mktemp("model"))
+
+
+def load_with(folder, **kernels):
+    with mock.patch("loadstone.backends.torch.weights.kernels_of", return_value=replace(PLAIN, **kernels)):
+        return load(folder, "triton")
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Kernels)])
+def test_one_wrong_row_in_one_size_of_step(model, name, caplog):
+    def faulty(first, *others):
+        if name == "remember":
+            return PLAIN.remember(first, others[0].roll(1, 1) if len(first) == 4 else others[0], *others[1:])
+        result = getattr(PLAIN, name)(first, *others)
+        if len(result) == 4:
+            result[3] *= 1.1
+        return result
+
+    llm = load_with(model[1], **{name: faulty})
+    assert [record.args[0] for record in caplog.records if record.name.endswith("checking")] == [name]
+    assert tiny.worst_error(llm, model[0], length=4) < EXACT
+
+
+def test_a_kernel_that_raises(model, caplog):
+    llm = load_with(model[1], attend=mock.Mock(side_effect=RuntimeError("at 3:4\nout of resource: shared memory")))
+    assert "'attend' is replaced by plain torch, which is slower: out of resource: shared memory" in caplog.text
+    assert tiny.worst_error(llm, model[0], length=40) < EXACT
