@@ -39,7 +39,9 @@ def mixture(tmp_path_factory):
 def a_gpu_is_found(caplog):
     caplog.set_level(logging.INFO, "loadstone")
     device = Device(torch.device("cpu"), torch.float32, name="the card")
-    with mock.patch("loadstone.engine.holding.choose_device", lambda backend, *_: None if backend == "native" else device):
+    with mock.patch(
+        "loadstone.engine.holding.choose_device", lambda backend, *_: None if backend == "native" else device
+    ):
         yield
 
 
@@ -57,7 +59,9 @@ def refusal(folder, total, **settings):
 
 def settings_in(flags):
     pairs = re.findall(r"--([a-z-]+) ([\d.]+?)\.?(?= |,|$)", flags)
-    return {name.replace("-", "_"): float(value) if "." in value or "util" in name else int(value) for name, value in pairs}
+    return {
+        name.replace("-", "_"): float(value) if "." in value or "util" in name else int(value) for name, value in pairs
+    }
 
 
 @pytest.mark.parametrize("share", [0.4, 0.8])
@@ -115,7 +119,9 @@ def test_under_the_ceiling_the_context_gives_way(dense, caplog):
 def test_each_flag_that_a_refusal_offers_fits(dense):
     asked = {"cpu_offload_gb": 0, "max_model_len": 1024, "gpu_memory_utilization": 0.7}
     message = refusal(dense, 40 * MB, **asked)
-    assert re.search(r"needs [\d.]+ MB on the card: 19.5 MB of weights.* 4.2 MB of cache for 1024 .* have 28.0 MB", message)
+    assert re.search(
+        r"needs [\d.]+ MB on the card: 19.5 MB of weights.* 4.2 MB of cache for 1024 .* have 28.0 MB", message
+    )
     offers = [settings_in(each) for each in message.partition("It would fit")[2].split(" Or ")[0].split(", or")]
     assert [list(each) for each in offers] == [["cpu_offload_gb"], ["gpu_memory_utilization"], ["max_model_len"]]
     for offer in offers:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from loadstone import LoRARequest, SamplingParams
-from loadstone.backends.torch.precision import suited_to
 from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.precision import suited_to
 from tests import tiny
 from tests.checkpoint.adapters import choosing, save_adapter
 from tests.gpu.engines import EXACT, TOLERANCES, answers, assert_alike, load, natively

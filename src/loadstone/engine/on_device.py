@@ -158,7 +158,9 @@ def foresee(demand: Demand, device: Device, draft_bytes: int = 0) -> tuple[Devic
 
 def _warn(division: Division, plan: Plan, shortage: str | None) -> None:
     if division.described:
-        logger.warning("The CPU runs %s, which is slower: %s of weights.", division.described, size(division.on_host.weights))
+        logger.warning(
+            "The CPU runs %s, which is slower: %s of weights.", division.described, size(division.on_host.weights)
+        )
     if shortage:
         logger.warning("%s, so the context is %d tokens.", shortage, plan.capacity.max_model_len)
 

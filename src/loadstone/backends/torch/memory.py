@@ -14,7 +14,6 @@ from loadstone.backends.torch.device import Device
 from loadstone.backends.torch.matrices import matrix_bytes
 from loadstone.backends.torch.model import TorchModel
 from loadstone.backends.torch.operations import Collectives
-from loadstone.backends.torch.operations import Collectives
 from loadstone.backends.torch.weights import Weights, sharing_inputs
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import Adapted, unadapted
