@@ -1,4 +1,4 @@
-"""Rounds a torch model as quantisation or a 16-bit type does, to learn how far rounding alone moves this particular model."""
+"""Rounds a torch model as quantisation or a 16-bit type does, to learn how far rounding alone moves this model."""
 
 from collections.abc import Callable
 

@@ -14,6 +14,7 @@ from loadstone.progress import Progress
 
 if TYPE_CHECKING:
     from loadstone.backends.torch.device import Device
+    from loadstone.diagnosis.device_tracing import TracedOnDevice
 
 _CHUNK_TOKENS = 128
 _SINGLE_TOKENS = 8
@@ -26,9 +27,9 @@ def trace(model: Audited, inputs: Inputs, where: "native.Machine | Device", prog
     if isinstance(where, native.Machine):
         loaded = native.NativeModel(spec, model.tensors, where, pages_for(length), limits, progress, traced=True)
     else:
-        from loadstone.diagnosis.device_tracing import TracedOnDevice
+        from loadstone.diagnosis import device_tracing
 
-        loaded = TracedOnDevice(model, where, pages_for(length), limits, progress)
+        loaded = device_tracing.TracedOnDevice(model, where, pages_for(length), limits, progress)
     is_long = spec.long_after is not None and length > spec.long_after
 
     def tables(end: int) -> tuple[tuple[int, ...], ...]:

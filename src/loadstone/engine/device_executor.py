@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.sampling import DeviceSampler, Sampled
 from loadstone.cluster.lanes import Executor, Lane, OutOfMemory, PagePairs, Unavailable
 from loadstone.model.step import Step
@@ -90,9 +90,7 @@ class DeviceExecutor:
         try:
             return work()
         except RuntimeError as error:
-            # MPS's allocator and cuBLAS raise no OutOfMemoryError.
-            said = str(error)
-            if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in said or "ALLOC_FAILED" in said):
+            if not is_out_of_memory(error):
                 raise
         raise OutOfMemory(f"Memory ran out on {device.name}.")  # Only here, as the first error holds the tensors.
 

@@ -11,7 +11,8 @@ from loadstone.backends import native
 from loadstone.backends.native.experts import mixtures
 from loadstone.backends.split import SplitModel
 from loadstone.backends.torch import memory
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
+from loadstone.backends.torch.flavour import first_line
 from loadstone.backends.torch.model import TorchModel
 from loadstone.backends.torch.precision import suited_to
 from loadstone.backends.torch.weights import Weights
@@ -56,6 +57,8 @@ class OnDevice:
     ) -> None:
         """`draft_bytes` are what a draft model has of the same device."""
         self._device = device = suited_to(model.tensors.values(), device, settings.dtype)
+        if settings.threads and device.place.type == "cpu":
+            torch.set_num_threads(settings.threads)
         self._files, self._asked, margin = model.files, demand_of(model, settings), 0
         while True:  # Each try leaves more to the CPU, or less to the cache, until one fits or is refused.
             self._room = Room.on(device, draft_bytes, margin)
@@ -64,16 +67,16 @@ class OnDevice:
             self.plan, _ = plan_of(self._demand, self._division, self._room)  # What it refuses need not be read.
             try:
                 with reading_weights(model.name, _MORE_MEMORY), _faults_explained(device):
-                    self._model = self._load(machine, adapters, progress)
+                    self._model, executor = self._load(machine, adapters, progress)
                 break
             except _Underestimated:
                 margin = self._room.margin
-            except torch.OutOfMemoryError:
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
                 margin += max(margin, int(self._room.total * _SHARE_AFTER_RUNNING_OUT))
             logger.warning("%s had too little memory. Trying again, with %s more set aside.", device.name, size(margin))
         self._files.require_unchanged()
-        executor = DeviceExecutor(self._model)
-        executor.warm_up(model.spec.vocab_size)
         self.fleet, self.logits = OneProcess(executor.lane(self._demand.pages(self.plan.capacity))), executor.logits
 
     def add_adapter(self, number: int, changes: Changes, name: str) -> None:
@@ -81,19 +84,22 @@ class OnDevice:
             self._files.require_unchanged()
         try:
             with reading_weights(name, _MORE_MEMORY):
-                self._model.add_adapter(number, changes)
-        except torch.OutOfMemoryError:
-            needed, free = memory.adapter_bytes(changes, self._device), self._device.free_memory()
-            cause = f"The adapter needs {size(needed)} on {self._device.name}, but {size(free)} is free."
-            fix = "Lower gpu_memory_utilization or max_loras, or name it in lora_modules, for which room is made."
-            raise refusal(name, cause, fix) from None
+                return self._model.add_adapter(number, changes)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        # Only here, as that error holds what was loaded of the adapter.
+        needed, free = memory.adapter_bytes(changes, self._device), self._device.free_memory()
+        cause = f"The adapter needs {size(needed)} on {self._device.name}, but {size(free)} is free."
+        fix = "Lower gpu_memory_utilization or max_loras, or name it in lora_modules, for which room is made."
+        raise refusal(name, cause, fix)
 
     def drop_adapter(self, number: int) -> None:
         self._model.drop_adapter(number)
 
     def _load(
         self, machine: native.Machine, adapters: Mapping[int, Changes], progress: Progress
-    ) -> TorchModel | SplitModel:
+    ) -> tuple[TorchModel | SplitModel, DeviceExecutor]:
         demand, division, graphs = self._demand, self._division, not self.settings.enforce_eager
         front, back, limits = division.front, division.back, demand.limits
         on_host = mixtures(
@@ -112,8 +118,10 @@ class OnDevice:
             model = SplitModel(first, rest, (front, back))
         for number, changes in adapters.items():
             model.add_adapter(number, changes, progress)
+        executor = DeviceExecutor(model)
+        executor.warm_up(demand.spec.vocab_size)
         self._log(rest.has_graphs, shortage)
-        return model
+        return model, executor
 
     def _measured(self, weights: Weights, adapters: Mapping[int, Changes], graphs: bool) -> Division:
         """With a GPU's peak in place of the estimate."""
@@ -170,7 +178,9 @@ def _faults_explained(device: Device) -> Iterator[None]:
     try:
         yield
     except torch.AcceleratorError as error:
+        if is_out_of_memory(error):
+            raise
         raise SettingsError(
-            f"{device.name} failed while the model was loaded ({str(error).splitlines()[0]}). Try again with "
+            f"{device.name} failed while the model was loaded ({first_line(error)}). Try again with "
             "--enforce-eager, or with LOADSTONE_GPU_KERNELS=torch in the environment, or use --device cpu."
         ) from error

@@ -28,8 +28,9 @@ class Mixture:
         """The result is valid until the next call of any mixture that shares its `values`."""
         if rows := len(x):
             self._x[:rows], self._scores[:rows] = x, scores
-            arrays = lay_out([Piece((0,) * rows, 0, (), 0)], self._bounds).arrays
-            self._recorder.program.run(self._machine.native, *arrays, [])
+            layout, program = lay_out([Piece((0,) * rows, 0, (), 0)], self._bounds), self._recorder.program
+            token_ids, positions, shares, pages, table_starts, output_rows = layout.arrays
+            program.run(self._machine.native, token_ids, positions, shares, pages, table_starts, output_rows)
         return self._out[:rows]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.kernels import Kernels, kernels_of
 from loadstone.backends.torch.matrices import ExpertStack, Matrix
 from loadstone.backends.torch.reach import Reach
@@ -41,9 +41,9 @@ class Examiner:
     def _call(self, name: str, *arguments: Any) -> torch.Tensor | None:
         try:
             result = self._examined(name, arguments)
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:  # A compiler may raise anything.
+            if is_out_of_memory(error):
+                raise
             result = getattr(self._twins, name)(*arguments)
             self._failed.add(name)
             reason = str(error).strip().splitlines()[-1:] or [type(error).__name__]
@@ -79,7 +79,7 @@ def _outline(argument: Any) -> Hashable:
             return argument.longest, len(argument.runs)
         case int() | float() | str() | None:
             return argument
-    return type(argument)
+    return type(argument).__name__
 
 
 def _require_alike(result: torch.Tensor, expected: torch.Tensor) -> None:

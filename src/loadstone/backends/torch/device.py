@@ -49,3 +49,9 @@ class Device:
         if self.place.type == "mps":
             return min(available_memory(), self.total_memory() - int(torch.mps.driver_allocated_memory()))
         return available_memory()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator for CUDA has a type for it. MPS's has none, nor have the driver, cuBLAS and Triton."""
+    said = str(error) if isinstance(error, RuntimeError) else ""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in said or "ALLOC_FAILED" in said

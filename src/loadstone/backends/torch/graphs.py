@@ -1,12 +1,15 @@
 """Steps that decode are padded to a few sizes, and each size's kernels are launched as one CUDA graph."""
 
+import contextlib
+import gc
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
 from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.flavour import first_line
 from loadstone.backends.torch.steps import Indices, Rows, staged
 
 logger = logging.getLogger(__name__)
@@ -36,11 +39,31 @@ class Camera:
 
     def capture(self, work: Callable[[], None]) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        # Other threads load adapters and move pages meanwhile. A capture that fails does not restore the stream itself.
-        with torch.cuda.stream(self._stream), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-            work()
+        # torch keeps a workspace for each stream and lends streams twice, so a graph could get one that is in another
+        # model's pool, and is freed with that. Its own compiler does the same.
+        torch._C._cuda_clearCublasWorkspaces()
+        # Other threads load adapters and move pages meanwhile.
+        capturing = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        try:
+            with _uncollected(), torch.cuda.stream(self._stream), capturing:  # On failure it leaves its stream current.
+                work()
+        except RuntimeError:
+            self._pool = torch.cuda.graph_pool_handle()  # torch refuses one whose only graph is gone.
+            raise
         replay: Replay = graph.replay
         return replay
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """The garbage collector may destroy a dropped model's graphs, which spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Graphs:
@@ -90,5 +113,5 @@ class Graphs:
         except RuntimeError as error:
             if not self._may_fail:
                 raise
-            logger.warning("Steps of %d tokens run without a CUDA graph, which is slower: %s", size, error)
+            logger.warning("Steps of %d tokens run without a CUDA graph, which is slower: %s", size, first_line(error))
             return work

@@ -15,7 +15,7 @@ from loadstone.backends.torch.adapters import AdaptedRows, Adapter, load_adapter
 from loadstone.backends.torch.cache import Pages
 from loadstone.backends.torch.checking import Examiner
 from loadstone.backends.torch.graphs import Camera, Feed, Graphs, sizes_up_to
-from loadstone.backends.torch.kernels import kernels_of
+from loadstone.backends.torch.kernels import Flavour, kernels_of
 from loadstone.backends.torch.operations import Collectives, Operations
 from loadstone.backends.torch.steps import Indices, Rows, sent
 from loadstone.backends.torch.weights import Weights
@@ -182,7 +182,8 @@ class TorchModel:
         weights, ranks, plain = self._weights, self._collectives, kernels_of("plain")
         if weights.elsewhere or (ranks and not ranks.can_be_captured):
             return ()
-        flavour, sizes = "plain" if self._kernels.mix is plain.mix else "triton", sizes_up_to(self._limits.outputs)
+        flavour: Flavour = "plain" if self._kernels.mix is plain.mix else "triton"
+        sizes = sizes_up_to(self._limits.outputs)
         vetoes = [not all(each.can_be_captured(flavour, size) for each in weights.experts.values()) for size in sizes]
         votes = [self._kernels.attend is plain.attend, *vetoes]
         if ranks:

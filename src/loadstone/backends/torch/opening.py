@@ -10,7 +10,7 @@ import torch
 
 from loadstone.backends.builds import how_to_install
 from loadstone.backends.cards import Card, UnusableError, find_cards
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.flavour import first_line, flavour_for
 
 logger = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def open_gpu(index: int, dtype: str) -> Device:
             _try_kernels(place, chosen)
             return Device(place, chosen, flavour_for(place, name, _capability(card)), card.name)
     except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
-        is_taken = re.search("out of memory|ALLOC_FAILED|busy or unavailable", str(error))
+        is_taken = is_out_of_memory(error) or "busy or unavailable" in str(error)
         fix = "Stop the programs that hold it, or name another device." if is_taken else _advice(index)
         raise UnusableError(f"A small kernel fails on {name}: {first_line(error)}. {fix}") from None
 

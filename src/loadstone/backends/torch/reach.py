@@ -13,7 +13,7 @@ class Run(NamedTuple):
     """Consecutive rows of one sequence."""
 
     first_row: int
-    count: int
+    count: int  # type: ignore[assignment]
     position: int
     """Of the first row."""
     end: int

@@ -47,7 +47,7 @@ class Indices:
         def padded(values: NDArray[np.int32], filler: int) -> NDArray[np.int32]:
             return np.concatenate((values, np.full(padding, filler, np.int32))) if padding else values
 
-        sections = [
+        sections: list[NDArray[np.integer]] = [
             padded(self._token_ids, 0),
             padded(self._positions, 0),
             padded(self._is_long.repeat(counts), 0),

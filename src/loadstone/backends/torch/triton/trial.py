@@ -8,7 +8,7 @@ _SIZE = 32
 
 
 @triton.jit
-def _count(out, size: tl.constexpr):  # type: ignore[no-untyped-def]
+def _count(out, size: tl.constexpr):
     offsets = tl.arange(0, size)
     tl.store(out + offsets, offsets + 1)
 
