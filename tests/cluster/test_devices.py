@@ -1,6 +1,7 @@
 """Workers on torch give the answers of one process. Their GPUs are made up, and are all the CPU."""
 
 import logging
+import threading
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -16,11 +17,14 @@ from loadstone.backends.torch.model import TorchModel
 from loadstone.cluster.devices import backend, courier, finding, rating, runner
 from loadstone.cluster.devices.finding import Found, Gpu, cpu_chip
 from loadstone.cluster.driver.crew import Crew
+from loadstone.cluster.driver.executor import LaneExecutor
 from loadstone.cluster.hosts import Chip
+from loadstone.cluster.lanes import WorkerLost
 from loadstone.cluster.placement import Usage
 from loadstone.cluster.placing.speeds import typical
 from loadstone.cluster.upkeep import roster
 from loadstone.cluster.upkeep.setbacks import Timing
+from loadstone.cluster.wire.messages import Halt
 from loadstone.engine import spreading
 from loadstone.errors import SettingsError
 from tests import tiny
@@ -213,6 +217,59 @@ def test_a_rank_that_runs_out_of_memory_goes_on_with_a_smaller_cache(spread, exp
     assert_alike(answers(llm), expected)
     assert hosts.workers() == workers and llm._engine.fleet.lanes()[0].pages == (pages * 3 // 4,)
     assert "The worker on node box cpu ran out of memory." in caplog.text and "cut to 75%" in caplog.text
+
+
+def test_a_gpu_that_fails_for_good_is_named_and_its_worker_replaced(spread, expected, monkeypatch, caplog):
+    llm = spread(hosts := Machines(box=2), tensor_parallel_size=2)
+    kept, failing = hosts.workers()
+    device = failing.object._backend._device
+    monkeypatch.setattr(runner, "_lasting_fault", lambda asked: "ECC error" if asked is device else None)
+
+    def fail(*_):
+        raise torch.AcceleratorError("ECC error")
+
+    after_some_tokens(llm, lambda: setattr(failing.object._shift._runner._model, "run_stage", fail))
+    assert_alike(answers(llm), expected)
+    assert failing.dead and kept in hosts.workers()
+    assert "On the node box cpu: the CPU has failed (ECC error), so the worker ends." in caplog.text
+
+
+def test_no_answer_counts_once_a_rank_has_been_told_to_halt(model, rig, monkeypatch):
+    """NCCL's kernels run on to their end when they are aborted, and so let the other ranks' sums end too."""
+    finish, gate, heard = LaneExecutor._finish, threading.Event(), threading.Event()
+    monkeypatch.setattr(LaneExecutor, "_finish", lambda *arguments: finish(*arguments) or heard.set())
+    [lane], [remote], [worker] = rig.form("a"), rig.crew._formation.remotes, rig.hosts.running()
+    monkeypatch.setattr(worker.object._shift._runner, "answers", lambda *_: gate.wait(60) and [])
+    tell = remote.tell
+
+    def answer_first(message):
+        if isinstance(message, Halt):
+            gate.set()
+            assert heard.wait(60)
+        tell(message)
+
+    monkeypatch.setattr(remote, "tell", answer_first)
+    future = lane.executor.submit(model.step(), [])
+    rig.crew._formation.end(WorkerLost("Lost."))
+    assert isinstance(future.exception(60), WorkerLost)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "settings", "warning"),
+    [
+        (0, {}, {"backend": "torch", "gpu_memory_utilization": 0.5}, "gpu_memory_utilization has no effect: no worker"),
+        (1, {}, {"device": "cuda", "gpu_layers": 0}, "device has no effect: gpu_layers is 0"),
+        (1, {}, {"device": "cuda:1"}, "device has no effect: it numbers a GPU of the server's machine"),
+        (1, {"is_local": True, "free_gpus": 1}, {"device": "cuda:1"}, "The number in cuda:1 has no effect: Ray"),
+    ],
+)
+def test_a_setting_for_gpus_that_workers_cannot_follow_is_warned_of(
+    spread, monkeypatch, caplog, gpus, options, settings, warning
+):
+    (hosts := Machines(box=gpus)).alive = [node("box", **options)]
+    monkeypatch.setattr(backend, "choose_device", lambda *_: Device(torch.device("cpu"), torch.float32, name="Made-up"))
+    spread(hosts, **settings)
+    assert [message.startswith(warning) for message in caplog.messages if "no effect" in message] == [True]
 
 
 def test_the_cache_is_what_the_fullest_gpu_measures_room_for(spread, monkeypatch):

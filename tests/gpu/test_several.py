@@ -97,6 +97,7 @@ def test_a_pair_passes_bytes_and_leaves_its_line_free(team, rng):
         return group.receive([len(values)], torch.uint8).cpu() if group.rank else group.send(values.to(place))
 
     assert torch.equal(pair.each(trade)[1], values)
+    pair.groups[0]._meeting.set("exception_dump", b"0")  # As torch's watchdog does when NCCL fails.
     pair.lines[0][1].post("next")
     assert pair.lines[1][0].receive() == "next"
 

@@ -75,6 +75,12 @@ class Arranger:
         self._known: dict[Node, Offer] = {}
         self._cache_shares: dict[Node, float] = {}
 
+    @property
+    def named_gpus(self) -> list[str]:
+        """Those that the settings or the topology ask for by number."""
+        devices = [self.demand.settings.device, *(entry.device for entry in self._topology or ())]
+        return [device for device in devices if ":" in device]
+
     def first(self, offers: Sequence[Offer]) -> Arranged:
         self._require_nodes(offers)
         settings, shortage = self.demand.settings, None

@@ -76,7 +76,7 @@ class Spread:
             hosts = on_failure.enter_context(contextlib.closing(open_hosts(cluster)))
             roster = Roster(hosts, probe, cluster.threads, devices := devices_of(demand))
             arranged = _first_arrangement(self._arranger, roster, cluster)
-            _log_those_without_effect(demand.settings, arranged.placement)
+            _log_those_without_effect(demand.settings, arranged.placement, self._arranger.named_gpus)
             if larger := _with_larger_steps(demand, cluster, roster, arranged):
                 self._arranger, arranged = larger
             self.settings = (demand := self._arranger.demand).settings
@@ -162,7 +162,19 @@ def _is_on_gpus(placement: Placement) -> bool:
     return all(node.gpu for node in nodes_of(placement))
 
 
-def _log_those_without_effect(settings: EngineSettings, placement: Placement) -> None:
-    settings.log_those_without_effect(on_torch := any(node.chip for node in nodes_of(placement)))
+def _log_those_without_effect(settings: EngineSettings, placement: Placement, named_gpus: Sequence[str]) -> None:
+    nodes, reasons = nodes_of(placement), {}
+    settings.log_those_without_effect(on_torch := any(node.chip for node in nodes))
+    if on_torch and not any(node.gpu for node in nodes):
+        given = filter(settings.is_given, ("gpu_memory_utilization", "cpu_offload_gb"))
+        reasons |= dict.fromkeys(given, "no worker has a GPU")
     if on_torch and settings.gpu_layers:
-        logger.warning("gpu_layers has no effect: workers' GPUs take all that fits, or what a topology gives them.")
+        reasons["gpu_layers"] = "workers' GPUs take all that fits, or what a topology gives them"
+    if settings.device not in ("auto", "cpu") and settings.gpu_layers == 0:
+        reasons["device"] = "gpu_layers is 0, so the model runs on CPUs"
+    elif ":" in settings.device and not any(node.gpu and node.is_local for node in nodes):
+        reasons["device"] = "it numbers a GPU of the server's machine, and no worker runs on one"
+    if any(node.gpu and node.free_gpus is not None for node in nodes):
+        reasons |= {f"The number in {name}": "Ray chooses each worker's GPU" for name in named_gpus}
+    for name, reason in reasons.items():
+        logger.warning("%s has no effect: %s.", name, reason)

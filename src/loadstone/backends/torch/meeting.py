@@ -20,7 +20,7 @@ class Line(Protocol):
 
 
 class Meeting(Store):  # type: ignore[misc]
-    """Whatever one member sets is sent to all. torch uses it only while a group forms, and from one thread."""
+    """Until it is adjourned, whatever one member sets is sent to all. Till then torch uses it from one thread."""
 
     def __init__(self, lines: Sequence[Line]) -> None:
         super().__init__()
@@ -50,7 +50,8 @@ class Meeting(Store):  # type: ignore[misc]
 
     def adjourn(self) -> None:
         """Leaves nothing unread on the lines, which are then free for other messages."""
-        for line in self._lines:
+        lines, self._lines = self._lines, ()  # torch's watchdog sets a key whenever NCCL fails.
+        for line in lines:
             line.post(None)
         while self._speaking:
             self._listen()

@@ -30,6 +30,8 @@ _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_DESYNC_DEBUG": "0",
+    # Or at a broken connection they sleep for a minute, and hold up the step and the next group.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     # A graph cannot be captured round a wait.
     "TORCH_NCCL_BLOCKING_WAIT": "0",
     # NCCL's service for diagnosis would listen at port 28028.

@@ -15,11 +15,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from loadstone.backends.native.collectives import RankLost
 from loadstone.backends.states import LOGITS
 from loadstone.backends.torch import memory
 from loadstone.backends.torch.cache import page_bytes
 from loadstone.backends.torch.collectives import Group
 from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.flavour import first_line
 from loadstone.backends.torch.model import TorchModel
 from loadstone.backends.torch.sampling import DeviceSampler
 from loadstone.backends.torch.weights import Weights
@@ -40,6 +42,10 @@ from loadstone.sampling.draw import Answer, Ask
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_LET_GO = 60
+_DEVICE_FAILED = (
+    "%s has failed (%s), so the worker ends. If this comes again, see what nvidia-smi says, or try --enforce-eager or "
+    "LOADSTONE_GPU_KERNELS=torch on that node."
+)
 
 
 @dataclass(frozen=True)
@@ -169,17 +175,20 @@ class TorchRunner:
         with self._turn:
             if self._is_halted:
                 raise Halted
-            self._device.enter()
             try:
+                self._device.enter()
                 yield
+                if self._device.is_gpu:
+                    torch.cuda.current_stream(self._device.place).synchronize()
             except torch.OutOfMemoryError:
                 raise OutOfRoom from None
-            except RuntimeError:
-                if self._is_halted:  # As when a sum is aborted while a graph is captured.
+            except (RuntimeError, RankLost):
+                if fault := _lasting_fault(self._device):
+                    logger.error(_DEVICE_FAILED, self._device.name, fault)
+                    self._leave()
+                if fault or self._is_halted:  # As when a sum is aborted while a graph is captured.
                     raise Halted from None
                 raise
-            if self._device.is_gpu:
-                torch.cuda.current_stream(self._device.place).synchronize()
 
     def _let_go(self) -> None:
         """An abort frees the step that waits, which frees the model's graphs, for which the abort in turn waits."""
@@ -210,3 +219,13 @@ class TorchRunner:
     def _give_up(self) -> None:
         logger.error("The device is still held by workers that have parted, so this one ends, to be started anew.")
         self._leave()
+
+
+def _lasting_fault(device: Device) -> str | None:
+    """After some errors CUDA fails every call of the process. This does not wait, since a sum may be stuck."""
+    try:
+        if device.is_gpu:
+            torch.cuda.current_stream(device.place).query()
+    except RuntimeError as error:
+        return first_line(error)
+    return None

@@ -69,10 +69,14 @@ class LaneExecutor:
         for link in self._links.values():
             link.post(DropAdapter(number))
 
-    def fail(self, error: Exception) -> None:
-        """Each future gets a copy, since raising an error ties the caller's frames to it."""
+    def stop_listening(self, error: Exception) -> None:
+        """No answer counts from now on. `fail` must follow."""
         with self._sending:
             self._failure = self._failure or error
+
+    def fail(self, error: Exception) -> None:
+        """Each future gets a copy, since raising an error ties the caller's frames to it."""
+        self.stop_listening(error)
         for link in self._links.values():
             link.close()
         with self._finishing:
@@ -99,7 +103,7 @@ class LaneExecutor:
 
     def _count_pulled(self, future: Future[None]) -> None:
         with self._finishing:
-            if future in self._pulls:
+            if future in self._pulls and not self._failure:
                 self._pulls[future] -= 1
                 if not self._pulls[future]:
                     del self._pulls[future]

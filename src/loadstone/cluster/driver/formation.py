@@ -69,6 +69,8 @@ class Formation:
         with self._lock:
             if self.has_ended:
                 return
+            for executor in self.executors:  # First: a rank that halts lets the others' sums end, with nonsense.
+                executor.stop_listening(error)
             for remote in self.remotes:
                 remote.forget_orders()
                 remote.tell(Halt())

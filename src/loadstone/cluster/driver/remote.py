@@ -1,6 +1,7 @@
 """The driver's end of one worker process, from its start to its end."""
 
 import itertools
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -24,6 +25,7 @@ from loadstone.cluster.wire.messages import (
     Fault,
     Order,
     Ping,
+    Remark,
     Report,
     portable,
 )
@@ -31,6 +33,8 @@ from loadstone.cluster.wire.ports import Address, dial
 from loadstone.cluster.wire.pulse import Patience
 from loadstone.cluster.worker.process import Worker
 from loadstone.errors import CheckpointError, LoadstoneError, SettingsError
+
+logger = logging.getLogger(__name__)
 
 Trouble = Complaint | Exhaustion | Fault
 Notice = Callable[["Remote", Trouble | None], None]
@@ -140,11 +144,13 @@ class Remote:
             self.silent_beats, self._links = 0, links
         start_thread("supply", self._supply, links[SUPPLY])
 
-    def _heed(self, message: Done | Report | Trouble) -> None:
+    def _heed(self, message: Done | Remark | Report | Trouble) -> None:
         self.silent_beats = 0
         match message:
             case Report():
                 self.report = message
+            case Remark(level, text):
+                logger.log(level, "On the node %s: %s", printable(self.post.node.label), printable(text, 1000))
             case Done(ticket, error, usage):
                 if future := self._awaited.pop(ticket, None):
                     future.set_exception(self._named(error)) if error else future.set_result(usage)

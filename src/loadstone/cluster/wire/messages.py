@@ -115,6 +115,14 @@ class Report:
 
 
 @dataclass(frozen=True)
+class Remark:
+    """For the server's log."""
+
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Complaint:
     formation: int
     about: int

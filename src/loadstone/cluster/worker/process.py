@@ -35,6 +35,7 @@ from loadstone.cluster.wire.ports import Address, Port
 from loadstone.cluster.worker.holdings import Holdings
 from loadstone.cluster.worker.natively import NativeBackend
 from loadstone.cluster.worker.peers import Halted
+from loadstone.cluster.worker.remarks import warnings_told
 from loadstone.cluster.worker.running import Backend
 from loadstone.cluster.worker.shift import Shift
 from loadstone.cluster.worker.stepping import Tally
@@ -95,8 +96,9 @@ class Worker:
                 option = socket.TCP_USER_TIMEOUT
                 self._control.socket.setsockopt(socket.IPPROTO_TCP, option, _UNACKNOWLEDGED_MILLISECONDS)
             self._holdings = Holdings(self._backend, supply)
-            while not self._is_closed:
-                self._heed(self._control.receive())
+            with warnings_told(self._control.post):
+                while not self._is_closed:
+                    self._heed(self._control.receive())
         except LinkBroken:
             pass
         except Exception:
