@@ -40,3 +40,12 @@ def compiling_for(capability):
     driver.set_active(_Driver(capability))
     with mock.patch.object(JITFunction, "run", only_compile):
         yield compiled
+
+
+@contextlib.contextmanager
+def kernels_needed():
+    """Gives each kernel's name and what it is specialised for, as Triton would compile them. That is far quicker."""
+    needed = set()
+    driver.set_active(_Driver(90))
+    with mock.patch.object(JITFunction, "_do_compile", lambda kernel, key, *_: needed.add((repr(kernel), key))):
+        yield needed

@@ -19,7 +19,7 @@ def test_kernels_compile(capability):
 def compile_all(capability):
     import torch
 
-    from loadstone.backends.torch.triton import attention, rows
+    from loadstone.backends.torch.triton import attention, rows, trial
     from loadstone.model.spec import CacheGroup, CacheSlot
     from tests.gpu.attending import poisoned_pages, reach_of
     from tests.gpu.compiling import compiling_for
@@ -57,6 +57,7 @@ def compile_all(capability):
 
     with compiling_for(capability) as compiled:
         step(CacheGroup(1, 2, 24, dtype="int8"), torch.float16, soft_cap=30.0, biases=empty(14, 257))
+        trial._count[(1,)](empty(32).int(), 32)
         x = empty(3, 48)
         rows.normalise(x, empty(24), empty(24), 1e-6, True, torch.float32)
         rows.rotate(x, empty(3, 2, 3), 24, True)

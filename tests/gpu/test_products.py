@@ -71,6 +71,10 @@ def test_odd_widths_and_column_orders(products, encoding, columns, reordered, pl
     np.testing.assert_allclose(found.cpu(), tensor.expected[2:], rtol=1e-3 * (encoding == "F32"))
 
 
+def test_reordered_columns_in_each_precision(products, place, dtype, rng):
+    check(products, random_tensor("INT4_G32_F16", 3, 96, rng, reordered=True), [1, 5, MANY], place, dtype, rng)
+
+
 @pytest.mark.parametrize("encoding", ["BF16", "Q4_K"])
 @pytest.mark.parametrize("size", [1e-12, 1e6])
 def test_float16_has_the_range_of_float32(products, encoding, size, place, rng):

@@ -6,6 +6,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from loadstone.backends.torch.device import is_out_of_memory
 from loadstone.backends.torch.matrices.matrix import Matrix, chunks
 
 
@@ -73,8 +74,8 @@ def widens(place: torch.device, dtype: torch.dtype) -> bool:
     try:
         torch.mm(*ones, out_dtype=torch.float32, out=sums[0])
         torch.bmm(ones, ones, out_dtype=torch.float32, out=sums)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return False
     return True

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.plain import sampling as plain
 from loadstone.backends.torch.sampling.transfers import Arrays, upload
 from loadstone.sampling.cuts import Cuts
@@ -48,9 +48,9 @@ def checked_choose(device: Device, width: int) -> Choose:
         if choose(logits, recipes).equal(expected):
             return choose
         fault = "it chooses other tokens than its twin"
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         fault = repr(error)
     logger.warning("Triton's sampling kernel does not work here, so torch samples, which is slower: %.300s", fault)
     return plain.choose

@@ -6,7 +6,15 @@ from torch import Tensor
 
 from loadstone.backends.torch.matrices import Matrix
 from loadstone.backends.torch.triton import unpacking
-from loadstone.backends.torch.triton.operands import ADDEND_FLAGS, NO_ADDENDS, RESIDENT_WARPS, Addends, Choices, add, reordered
+from loadstone.backends.torch.triton.operands import (
+    ADDEND_FLAGS,
+    NO_ADDENDS,
+    RESIDENT_WARPS,
+    Addends,
+    Choices,
+    add,
+    reordered,
+)
 
 _ROWS_PER_THREAD = 4
 

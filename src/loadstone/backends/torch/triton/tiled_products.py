@@ -9,7 +9,16 @@ from torch import Tensor
 
 from loadstone.backends.torch.matrices import Matrix
 from loadstone.backends.torch.triton import unpacking
-from loadstone.backends.torch.triton.operands import ADDEND_FLAGS, NO_ADDENDS, RESIDENT_WARPS, Addends, Choices, add, finish, narrowed
+from loadstone.backends.torch.triton.operands import (
+    ADDEND_FLAGS,
+    NO_ADDENDS,
+    RESIDENT_WARPS,
+    Addends,
+    Choices,
+    add,
+    finish,
+    narrowed,
+)
 
 _MOST_PARTS = 8
 """A product that would leave the card idle is cut along its columns, and the parts are added in order."""
@@ -139,11 +148,12 @@ def _of_floats(tokens, rows, first_step, last_step, COLUMNS: tl.constexpr, STEP:
 def _of_packed(tokens, rows, grid, first_step, last_step, LAYOUT: tl.constexpr, STEP: tl.constexpr):
     """Triton fetches the codes ahead by itself, but nothing as short as a scale."""
     KIND: tl.constexpr = tokens.dtype.element_ty
+    EXACT: tl.constexpr = KIND.is_fp32()
     sums = tl.zeros((rows.shape[0], tokens.shape[1]), tl.float32)
     terms = unpacking.terms(rows, _runs(first_step, LAYOUT, STEP), LAYOUT)
     for step in range(first_step, last_step):
         words = unpacking.fetch(rows, _runs(step, LAYOUT, STEP), grid, LAYOUT)
-        weights = unpacking.values(words, terms, LAYOUT.format, KIND == tl.float32).to(KIND)
+        weights = unpacking.values(words, terms, LAYOUT.format, EXACT).to(KIND)
         terms = unpacking.terms(rows, _runs(step + 1, LAYOUT, STEP), LAYOUT)
         sums = tl.dot(weights, _inputs(tokens, step, LAYOUT.columns, STEP), sums, input_precision="ieee")
     return sums

@@ -146,7 +146,7 @@ def _fours(words):
     BITS: tl.constexpr = words.shape[2]
     if BITS < 8:
         for step in tl.static_range(3):
-            if BITS <= 4 >> step:
+            if BITS << step <= 4:
                 words = tl.interleave(words, words >> (4 >> step))
         words &= 0x01010101 * (2**BITS - 1)
     return words
