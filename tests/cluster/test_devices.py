@@ -281,10 +281,25 @@ def test_the_cache_is_what_the_fullest_gpu_measures_room_for(spread, monkeypatch
     assert llm._engine.fleet.lanes()[0].pages == (4_000_000 // cache.page_bytes(group),)
 
 
-@pytest.mark.parametrize(("owner", "name", "what"), [(backend, "Weights", "weights"), (TorchModel, "warm_up", "cache")])
-def test_running_out_at_load_is_a_refusal_with_numbers(spread, monkeypatch, owner, name, what):
+def test_a_capture_that_fails_at_load_is_a_refusal_with_a_way_round(spread, monkeypatch):
+    def fail(*_):
+        raise torch.AcceleratorError("CUDA error: operation not permitted when stream is capturing\nSearch for")
+
+    monkeypatch.setattr(TorchModel, "warm_up", fail)
+    with pytest.raises(SettingsError, match=r"node box failed.*stream is capturing\. Try --enforce-eager"):
+        spread(Machines(box=1))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "what", "error"),
+    [
+        (backend, "Weights", "weights", torch.OutOfMemoryError()),
+        (TorchModel, "warm_up", "cache", RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")),
+    ],
+)
+def test_running_out_at_load_is_a_refusal_with_numbers(spread, monkeypatch, owner, name, what, error):
     def run_out(*_):
-        raise torch.OutOfMemoryError
+        raise error
 
     monkeypatch.setattr(owner, name, run_out)
     with pytest.raises(CheckpointError, match=rf"(?s)the {what} on node box.*needs about [\d,]+ MB.*--gpu-memory-util"):

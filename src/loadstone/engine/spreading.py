@@ -163,7 +163,8 @@ def _is_on_gpus(placement: Placement) -> bool:
 
 
 def _log_those_without_effect(settings: EngineSettings, placement: Placement, named_gpus: Sequence[str]) -> None:
-    nodes, reasons = nodes_of(placement), {}
+    nodes = nodes_of(placement)
+    reasons: dict[str, str] = {}
     settings.log_those_without_effect(on_torch := any(node.chip for node in nodes))
     if on_torch and not any(node.gpu for node in nodes):
         given = filter(settings.is_given, ("gpu_memory_utilization", "cpu_offload_gb"))

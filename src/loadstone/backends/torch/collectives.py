@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, AllreduceOptions
 
 from loadstone.backends.native.collectives import RankLost
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.meeting import Line, Meeting
 from loadstone.backends.torch.transports import Gloo, Nccl, Operation, Transport, transport_name
 from loadstone.errors import SettingsError
@@ -92,9 +92,9 @@ class Group:
         self._require_unaborted()
         try:
             self._transport.run(operation)
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             raise RankLost(str(error)) from None
 
     def _require_unaborted(self) -> None:

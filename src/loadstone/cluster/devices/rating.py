@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.transports import transport_name
 from loadstone.cluster.devices.finding import Gpu
 from loadstone.cluster.hosts import Chip
@@ -43,8 +43,10 @@ def _speeds(device: Device) -> Speeds:
         square = torch.zeros((_SIDE, _SIDE), dtype=device.dtype, device=device.place)
         bandwidth = 2 * _COPIED_BYTES / _seconds(lambda: halves[0].copy_(halves[1]))
         speeds = rated(1, bandwidth, _SIDE**3 / _seconds(lambda: square @ square))
-    except torch.OutOfMemoryError:  # Then it has no room for a worker either.
-        return typical(1)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return typical(1)  # It has no room for a worker either.
     return replace(speeds, greedy=bandwidth / _BYTES_PER_GREEDY_LOGIT, sampled=bandwidth / _BYTES_PER_SAMPLED_LOGIT)
 
 

@@ -20,7 +20,7 @@ from loadstone.backends.states import LOGITS
 from loadstone.backends.torch import memory
 from loadstone.backends.torch.cache import page_bytes
 from loadstone.backends.torch.collectives import Group
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.flavour import first_line
 from loadstone.backends.torch.model import TorchModel
 from loadstone.backends.torch.sampling import DeviceSampler
@@ -33,6 +33,7 @@ from loadstone.cluster.wire.messages import Load
 from loadstone.cluster.wire.wiring import Wiring
 from loadstone.cluster.worker.peers import Halted, Peers
 from loadstone.cluster.worker.running import OutOfRoom, States
+from loadstone.errors import SettingsError
 from loadstone.model.adapters import Changes
 from loadstone.model.regions import Region
 from loadstone.model.stage import StageSpec
@@ -42,10 +43,8 @@ from loadstone.sampling.draw import Answer, Ask
 logger = logging.getLogger(__name__)
 
 _SECONDS_TO_LET_GO = 60
-_DEVICE_FAILED = (
-    "%s has failed (%s), so the worker ends. If this comes again, see what nvidia-smi says, or try --enforce-eager or "
-    "LOADSTONE_GPU_KERNELS=torch on that node."
-)
+_WAYS_ROUND = "--enforce-eager, or LOADSTONE_GPU_KERNELS=torch on that node"
+_DEVICE_FAILED = f"%s has failed (%s), so the worker ends. If this comes again, see nvidia-smi, or try {_WAYS_ROUND}."
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class TorchRunner:
         if not self._device.is_gpu:
             return None
         estimate = memory.working_bytes(held.stage, order.limits, self._device)
-        with self._in_turn(), room_for("the model", estimate, self._device, is_exact=False):
+        with self._setting_up(), room_for("the model", estimate, self._device, is_exact=False):
             free, working = memory.measured_working_bytes(
                 held.stage, held.weights, order.limits, held.graphs, self._ranks
             )
@@ -112,7 +111,7 @@ class TorchRunner:
     def open(self, pages: Sequence[int]) -> None:
         held, device = self._held(), self._device
         cache = sum(count * page_bytes(group) for count, group in zip(pages, held.stage.cache_groups, strict=True))
-        with self._in_turn(), room_for("the cache", cache, device):
+        with self._setting_up(), room_for("the cache", cache, device):
             self._model = TorchModel(
                 held.stage, held.weights, pages, self._limits, graphs=held.graphs, collectives=self._ranks
             )
@@ -180,15 +179,24 @@ class TorchRunner:
                 yield
                 if self._device.is_gpu:
                     torch.cuda.current_stream(self._device.place).synchronize()
-            except torch.OutOfMemoryError:
-                raise OutOfRoom from None
-            except (RuntimeError, RankLost):
+            except (RuntimeError, RankLost) as error:
+                if is_out_of_memory(error):
+                    raise OutOfRoom from None
                 if fault := _lasting_fault(self._device):
                     logger.error(_DEVICE_FAILED, self._device.name, fault)
                     self._leave()
                 if fault or self._is_halted:  # As when a sum is aborted while a graph is captured.
                     raise Halted from None
                 raise
+
+    @contextlib.contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """A rank cannot go on without a graph that the others have."""
+        try:
+            with self._in_turn():
+                yield
+        except torch.AcceleratorError as error:
+            raise SettingsError(f"{self._device.name} reports: {first_line(error)}. Try {_WAYS_ROUND}.") from None
 
     def _let_go(self) -> None:
         """An abort frees the step that waits, which frees the model's graphs, for which the abort in turn waits."""

@@ -3,9 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-import torch
-
-from loadstone.backends.torch.device import Device
+from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.checkpoint.messages import refusal
 from loadstone.errors import CheckpointError
 
@@ -21,7 +19,9 @@ def room_for(subject: str, needed: int, device: Device, is_exact: bool = True) -
         raise _no_room(subject, needed, free, device)
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise _no_room(subject, needed, free, device) from None
 
 
