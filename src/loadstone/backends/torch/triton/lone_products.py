@@ -55,15 +55,16 @@ def _multiply(
         place = tl.load(places + expert, expert >= 0, -1)
         if place < 0:
             return
-    thread = tl.arange(0, 32 * WARPS)[None, :]
-    own_rows = first_row + tl.arange(0, DEPTH)[:, None] * ABREAST + thread // LANES % ABREAST
+    # Weights are loaded along one axis. Triton 3.6 would deal out threads by the first of two, and 3.7 by the last.
+    THREADS: tl.constexpr = 32 * WARPS
+    turns = tl.arange(0, DEPTH * THREADS)[None, :]
+    own_rows = first_row + turns // THREADS * ABREAST + turns // LANES % ABREAST
     own_rows = tl.minimum(own_rows, rows - 1).to(tl.int64) + tl.cast(place, tl.int64) * rows
     x += (slot // spread).to(tl.int64) * x_stride
-    own_runs = thread // 32 * LANES + thread % LANES
     if LAYOUT is None:
-        sums = _of_floats(x, data + own_rows * COLUMNS, own_runs, COLUMNS, WARPS * LANES)
+        sums = _of_floats(x, data + own_rows * COLUMNS, COLUMNS, DEPTH, LANES, WARPS)
     else:
-        sums = _of_packed(x, data + own_rows * LAYOUT.row_bytes, own_runs, grid, LAYOUT, WARPS * LANES)
+        sums = _of_packed(x, data + own_rows * LAYOUT.row_bytes, grid, LAYOUT, DEPTH, LANES, WARPS)
     sums = tl.sum(tl.sum(sums.reshape(DEPTH, WARPS, ABREAST, LANES), 3), 1)
     outputs = first_row + tl.arange(0, DEPTH)[:, None] * ABREAST + tl.arange(0, ABREAST)[None, :]
     slot, live = slot.to(tl.int64), outputs < rows
@@ -72,34 +73,43 @@ def _multiply(
 
 
 @triton.jit
-def _of_floats(x, rows, own_runs, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+def _of_floats(x, rows, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr):
     RUN: tl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth
-    sums = tl.zeros(rows.shape, tl.float32)
-    for first in range(0, COLUMNS, STEP * RUN):
-        starts = first + own_runs * RUN
-        columns = starts[:, :, None] + tl.arange(0, RUN)[None, None, :]
+    weight_runs, input_runs = _first_runs(DEPTH, LANES, WARPS), _first_runs(1, LANES, WARPS)
+    sums = tl.zeros((DEPTH, 32 * WARPS), tl.float32)
+    for first in range(0, COLUMNS, WARPS * LANES * RUN):
+        columns = first + weight_runs[:, :, None] * RUN + tl.arange(0, RUN)[None, None, :]
         weights = tl.load(rows[:, :, None] + columns, columns < COLUMNS, 0.0).to(tl.float32)
-        sums += tl.sum(weights * _inputs(x, starts, RUN, COLUMNS), 2)
+        sums += tl.sum(weights.reshape(DEPTH, 32 * WARPS, RUN) * _inputs(x, first + input_runs * RUN, RUN, COLUMNS), 2)
     return sums
 
 
 @triton.jit
-def _of_packed(x, rows, own_runs, grid, LAYOUT: tl.constexpr, STEP: tl.constexpr):
+def _of_packed(x, rows, grid, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr):
     """Levels meet the inputs as they are. Scales, zeros and minimums are applied to each group's sum."""
     RUNS: tl.constexpr = LAYOUT.padded_columns // 32
-    sums = tl.zeros(rows.shape, tl.float32)
-    runs = tl.minimum(own_runs, RUNS - 1)  # Past the end, the last run meets zeros.
+    weight_runs, input_runs = _first_runs(DEPTH, LANES, WARPS), _first_runs(1, LANES, WARPS)
+    sums = tl.zeros((DEPTH, 32 * WARPS), tl.float32)
+    runs = tl.minimum(weight_runs, RUNS - 1)  # Past the end, the last run meets zeros.
     next_words, next_terms = unpacking.fetch(rows, runs, grid, LAYOUT), unpacking.terms(rows, runs, LAYOUT)
-    for first in range(0, RUNS, STEP):
-        levels = unpacking.levels(next_words, LAYOUT.format)
-        scales, zeros, minimums = next_terms
-        runs = tl.minimum(first + STEP + own_runs, RUNS - 1)
+    for first in range(0, RUNS, WARPS * LANES):
+        levels = unpacking.levels(next_words, LAYOUT)
+        levels = levels.reshape(DEPTH, 32 * WARPS, levels.shape[2], levels.shape[3])
+        scales, zeros, minimums = [each.reshape(DEPTH, 32 * WARPS, levels.shape[2]) for each in next_terms]
+        runs = tl.minimum(first + WARPS * LANES + weight_runs, RUNS - 1)
         next_words, next_terms = unpacking.fetch(rows, runs, grid, LAYOUT), unpacking.terms(rows, runs, LAYOUT)
-        inputs = _inputs(x, (first + own_runs) * 32, 32, LAYOUT.columns)
+        inputs = _inputs(x, (first + input_runs) * 32, 32, LAYOUT.columns)
         inputs = inputs.reshape(1, levels.shape[1], levels.shape[2], levels.shape[3])
         totals = tl.sum(inputs, 3)
         sums += tl.sum(scales * (tl.sum(levels * inputs, 3) - zeros * totals) + minimums * totals, 2)
     return sums
+
+
+@triton.jit
+def _first_runs(DEPTH: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr):
+    """[1, DEPTH * threads]"""
+    turns = tl.arange(0, DEPTH * 32 * WARPS)[None, :]
+    return turns // 32 % WARPS * LANES + turns % LANES
 
 
 @triton.jit

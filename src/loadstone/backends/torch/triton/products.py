@@ -65,7 +65,7 @@ def _unpack(
         runs = tl.minimum(tl.program_id(1) * RUNS + tl.arange(0, RUNS)[None, :], LAYOUT.padded_columns // 32 - 1)
         starts = data + sources * LAYOUT.row_bytes
         words, terms = unpacking.fetch(starts, runs, grid, LAYOUT), unpacking.terms(starts, runs, LAYOUT)
-        values = unpacking.values(words, terms, LAYOUT.format, True)
+        values = unpacking.values(words, terms, LAYOUT, True)
     if chosen is not None:
         values = tl.where(sources == wanted, values, 0.0)
     live = (targets < count) & (columns < COLUMNS)

@@ -153,7 +153,7 @@ def _of_packed(tokens, rows, grid, first_step, last_step, LAYOUT: tl.constexpr, 
     terms = unpacking.terms(rows, _runs(first_step, LAYOUT, STEP), LAYOUT)
     for step in range(first_step, last_step):
         words = unpacking.fetch(rows, _runs(step, LAYOUT, STEP), grid, LAYOUT)
-        weights = unpacking.values(words, terms, LAYOUT.format, EXACT).to(KIND)
+        weights = unpacking.values(words, terms, LAYOUT, EXACT).to(KIND)
         terms = unpacking.terms(rows, _runs(step + 1, LAYOUT, STEP), LAYOUT)
         sums = tl.dot(weights, _inputs(tokens, step, LAYOUT.columns, STEP), sums, input_precision="ieee")
     return sums

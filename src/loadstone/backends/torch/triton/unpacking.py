@@ -12,9 +12,9 @@ _HAS_PTX = tl.constexpr(torch.version.hip is None and not triton.knobs.runtime.i
 
 
 @triton.jit
-def values(words, group_terms, FORMAT: tl.constexpr, EXACT: tl.constexpr):
+def values(words, group_terms, LAYOUT: tl.constexpr, EXACT: tl.constexpr):
     """[rows, columns] as float32, from `fetch` and `terms`. Unless exact, they are good for rounding to 16 bits."""
-    raised = levels(words, FORMAT)
+    raised = levels(words, LAYOUT)
     scales, zeros, minimums = group_terms
     if EXACT:
         result = (raised - zeros[:, :, :, None]) * scales[:, :, :, None] + minimums[:, :, :, None]
@@ -41,8 +41,9 @@ def fetch(rows, runs, grid, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def levels(words, FORMAT: tl.constexpr):
+def levels(words, LAYOUT: tl.constexpr):
     """[*tile, groups, columns] as float32, raised by as much as `terms` raises the zeros."""
+    FORMAT: tl.constexpr = LAYOUT.format
     fours = _fours(words[0])
     if FORMAT.has_signs:
         fours += FORMAT.zero * 0x01010101 - 2 * (fours & _fours(words[1]) * 255)
