@@ -21,3 +21,10 @@ def dtype(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(11)
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """For a whole model. Products for lone tokens are many small programs, which take the interpreter too long."""
+    if not ON_GPU:
+        monkeypatch.setattr("loadstone.backends.torch.triton.products.MOST_LONE_TOKENS", 0)

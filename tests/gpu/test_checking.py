@@ -18,9 +18,32 @@ def model(tmp_path_factory):
     return net, tiny.save_folder(net, tmp_path_factory.mktemp("model"))
 
 
-def load_with(folder, **kernels):
+def load_with(folder, settings=None, **kernels):
     with mock.patch("loadstone.backends.torch.weights.kernels_of", return_value=replace(PLAIN, **kernels)):
-        return load(folder, "triton")
+        return load(folder, "triton", **settings or {})
+
+
+def replaced(caplog):
+    return [record.args[0] for record in caplog.records if record.name.endswith("checking")]
+
+
+@pytest.mark.parametrize("family", ["t5", "gemma2", "opt"])
+@pytest.mark.parametrize("settings", [{"dtype": "bfloat16"}, {"kv_cache_dtype": "int8", "gpu_layers": 1}], ids=str)
+def test_sound_kernels_are_kept(tmp_path, family, settings, caplog):
+    attend = mock.Mock(wraps=PLAIN.attend)
+    load_with(tiny.save_folder(tiny.network(family), tmp_path), settings | {"enforce_eager": True}, attend=attend)
+    assert attend.called and not replaced(caplog)
+
+
+def test_matrices_of_one_size_are_checked_in_each_encoding(tmp_path, caplog):
+    net = tiny.network("llama", **tiny.WIDE)
+    path = tiny.save_gguf(net, tmp_path / "m.gguf", lambda name: "IQ4_NL" if "blk.1." in name else "Q4_0")
+
+    def faulty(x, matrix, *others):
+        return PLAIN.multiply(x, matrix, *others) * (1 if matrix.levels is None else 2)
+
+    load_with(path, multiply=faulty)
+    assert replaced(caplog) == ["multiply"]
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(Kernels)])
@@ -34,7 +57,7 @@ def test_one_wrong_row_in_one_size_of_step(model, name, caplog):
         return result
 
     llm = load_with(model[1], **{name: faulty})
-    assert [record.args[0] for record in caplog.records if record.name.endswith("checking")] == [name]
+    assert replaced(caplog) == [name]
     assert tiny.worst_error(llm, model[0], length=4) < EXACT
 
 

@@ -35,10 +35,11 @@ def test_batches_that_shrink_and_cross_pages(tmp_path, replays, name, kernels):
     assert len(replays) > 15 and len(set(replays)) > 1
 
 
-def test_tritons_launches_are_replayed(tmp_path, replays):
-    folder = tiny.save_folder(tiny.network("mixtral", num_hidden_layers=1), tmp_path)
+def test_tritons_launches_are_replayed(tmp_path, replays, few_programs):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    folder = tiny.save_folder(tiny.network("mixtral", **sizes, num_hidden_layers=1), tmp_path)
     params = SamplingParams(seed=1, max_tokens=4, ignore_eos=True, logprobs=5)
-    llm, prompts = load(folder, "triton", max_num_batched_tokens=4), PROMPTS[:2]
+    llm, prompts = load(folder, "triton", max_num_seqs=2, max_num_batched_tokens=2), [tiny.prompt(1), tiny.prompt(2)]
     assert_alike(answers(llm, prompts, params=params), answers(natively(folder), prompts, params=params))
     assert len(replays) >= 3
 

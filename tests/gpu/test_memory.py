@@ -11,6 +11,7 @@ from loadstone import LLM, CheckpointError, SamplingParams
 from loadstone.backends.torch import memory as estimates
 from loadstone.backends.torch.device import Device
 from loadstone.diagnosis.checking import check
+from loadstone.engine.device_executor import DeviceExecutor
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import SettingsError
 from loadstone.progress import no_progress
@@ -163,6 +164,21 @@ def test_a_fault_of_the_card_names_what_to_try(dense):
         pytest.raises(SettingsError, match=r"illegal memory access was encountered\).*--device cpu"),
     ):
         load(dense, 100 * MB)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+        RuntimeError("MPS backend out of memory (MPS allocated: 9 GB)"),
+    ],
+    ids=["the driver", "cuBLAS", "MPS"],
+)
+def test_memory_may_run_out_outside_torchs_allocator(dense, caplog, error):
+    with mock.patch.object(DeviceExecutor, "warm_up", side_effect=[error, None]):
+        _, memory = load(dense, 100 * MB)
+    assert caplog.text.count("Trying again") == 1 and memory.peak <= 90 * MB
 
 
 def test_check_tells_the_division_without_loading(dense):

@@ -1,7 +1,7 @@
 """Whole models on the torch back end, against transformers and the native back end."""
 
-import itertools
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from loadstone.backends.torch.device import Device
 from loadstone.backends.torch.precision import suited_to
 from tests import tiny
 from tests.checkpoint.adapters import choosing, save_adapter
-from tests.gpu.engines import EXACT, TOLERANCES, answers, assert_alike, load, natively
+from tests.gpu.engines import EXACT, SCORED, TOLERANCES, answers, assert_alike, load, natively
 from tests.gpu.hardware import ON_GPU
 from tests.gpu.weights import random_tensor
 
@@ -23,6 +23,17 @@ VARIANTS = {
     "long frequencies": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40}),
     "norms after sums": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
     "a gated encoder": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+}
+MIXED_TYPES = {
+    "token_embd": "Q6_K",
+    "attn_q": "Q4_K",
+    "attn_k": "Q4_K",
+    "attn_v": "Q5_K",
+    "attn_output": "Q4_0",
+    "ffn_gate": "Q2_K",
+    "ffn_up": "Q3_K",
+    "ffn_down": "Q5_0",
+    "output": "Q8_0",
 }
 ADAPTERS = {
     "plain": {"target_modules": "all-linear"},
@@ -53,12 +64,16 @@ def test_16_bit_types(tmp_path, family, dtype):
     assert tiny.worst_error(load(tiny.save_folder(net, tmp_path), dtype=dtype), net) < TOLERANCES[dtype]
 
 
-def test_a_gguf_that_mixes_all_types_in_triton(tmp_path, caplog):
-    net = tiny.network("qwen3", **tiny.WIDE | {"num_hidden_layers": 1, "intermediate_size": 256})
-    encodings = itertools.cycle(reversed(tiny.COMMON_ENCODINGS))
-    path = tiny.save_gguf(net, tmp_path / "m.gguf", lambda _: next(encodings))
-    llm = load(path, kernels="triton", dtype="float16", max_num_seqs=1, max_num_batched_tokens=12)
-    assert tiny.worst_error(llm, net, length=14) < TOLERANCES["float16"]
+def test_a_gguf_that_mixes_types_in_triton(tmp_path, caplog, few_programs):
+    """It has few rows and steps, since the interpreter is slow."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    net = tiny.network("qwen3", **heads, hidden_size=256, intermediate_size=32, num_hidden_layers=1)
+    path = tiny.save_gguf(net, tmp_path / "m.gguf", lambda name: MIXED_TYPES[name.split(".")[-2]])
+    llm, prompt = load(path, "triton", dtype="float16", max_num_seqs=1, max_num_batched_tokens=12), tiny.prompt(12)
+    (answer,) = answers(llm, prompt, params=replace(SCORED, max_tokens=2))
+    expected = tiny.answer_logprobs(net, prompt["prompt_token_ids"], answer.token_ids)
+    for ours, theirs in zip(answer.logprobs, expected, strict=True):
+        assert max(abs(entry.logprob - theirs[token]) for token, entry in ours.items()) < TOLERANCES["float16"]
     assert not replaced_kernels(caplog)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from dataclasses import replace
 
 from loadstone.cli.console import STDOUT, note, write_out
 from loadstone.engine.engine import Engine
@@ -11,6 +12,9 @@ from loadstone.engine.requests import Prompt
 from loadstone.engine.waiting import outputs_of
 from loadstone.errors import GenerationError
 from loadstone.sampling.params import SamplingParams
+from loadstone.text.answer import AnswerParser
+from loadstone.text.harmony.reading import HarmonyParser
+from loadstone.text.parts import Said, Thought
 
 
 class Answer:
@@ -18,7 +22,16 @@ class Answer:
         self.text = ""
         """What has been shown, also after Ctrl-C."""
         self._engine, self._request = engine, engine.requests.request(prompt, params)
+        # Control tokens are not shown, so the reasoning between them would pass for the answer.
+        self._parser: AnswerParser | HarmonyParser = AnswerParser(
+            prompt.reasoning if prompt.markers else None, None, prompt.markers
+        )
+        if prompt.channels:
+            self._request = replace(self._request, signs=prompt.channels.signs)
+            self._parser = HarmonyParser(prompt.channels, None)
         self._tokens = 0
+        self._thought: str | None = None
+        """The line of reasoning that is being written."""
         self._latest: RequestOutput | None = None
 
     def stream(self) -> None:
@@ -38,10 +51,23 @@ class Answer:
         (news,) = output.outputs
         self._tokens += len(news.token_ids)
         self._latest = output
-        self.text += news.text
-        write_out(news.text)
+        for part in self._parser.push(news.text, last=news.finished()):
+            if isinstance(part, Thought):
+                *lines, self._thought = ((self._thought or "") + part.text).split("\n")
+                for line in lines:
+                    note(line)
+            elif isinstance(part, Said):
+                self._end_thought()
+                self.text += part.text
+                write_out(part.text)
+
+    def _end_thought(self) -> None:
+        if self._thought is not None:
+            note(f"{self._thought}\n")
+            self._thought = None
 
     def _report(self) -> None:
+        self._end_thought()
         if self._latest is None:
             return
         if self._latest.outputs[0].finish_reason == "length":

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from loadstone.backends.torch.cache import LayerCache
 from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.kernels import Kernels, kernels_of
 from loadstone.backends.torch.matrices import ExpertStack, Matrix
@@ -72,9 +73,11 @@ def _outline(argument: Any) -> Hashable:
         case torch.Tensor():
             return tuple(argument.shape), argument.dtype
         case Matrix():
-            return argument.rows, argument.columns, argument.nbytes, argument.dtype
+            return argument.rows, argument.columns, argument.layout, argument.dtype, argument.order is None
         case ExpertStack():
-            return argument.nbytes
+            return tuple(_outline(bank.matrix) for bank in (*argument.rising, *argument.falling))
+        case LayerCache():
+            return argument.group
         case Reach():
             return argument.longest, len(argument.runs)
         case int() | float() | str() | None:
