@@ -55,7 +55,6 @@ def _multiply(
         place = tl.load(places + expert, expert >= 0, -1)
         if place < 0:
             return
-    # Weights are loaded along one axis. Triton 3.6 would deal out threads by the first of two, and 3.7 by the last.
     THREADS: tl.constexpr = 32 * WARPS
     turns = tl.arange(0, DEPTH * THREADS)[None, :]
     own_rows = first_row + turns // THREADS * ABREAST + turns // LANES % ABREAST
@@ -107,7 +106,7 @@ def _of_packed(x, rows, grid, LAYOUT: tl.constexpr, DEPTH: tl.constexpr, LANES: 
 
 @triton.jit
 def _first_runs(DEPTH: tl.constexpr, LANES: tl.constexpr, WARPS: tl.constexpr):
-    """[1, DEPTH * threads]"""
+    """Each thread's, once for each of its rows."""
     turns = tl.arange(0, DEPTH * 32 * WARPS)[None, :]
     return turns // 32 % WARPS * LANES + turns % LANES
 

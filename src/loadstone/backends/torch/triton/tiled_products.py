@@ -105,8 +105,10 @@ def _multiply(
 ):  # fmt: skip
     """The grid's second axis is the part of the columns, or else the expert."""
     token_tile, layer = tl.program_id(0) % token_tiles, tl.program_id(1)
-    outputs = tl.program_id(0) // token_tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    own_rows = tl.minimum(outputs, rows - 1).to(tl.int64)
+    first_row = tl.program_id(0) // token_tiles * ROWS
+    outputs = first_row + tl.arange(0, ROWS)[:, None]
+    own_rows = outputs if LAYOUT is None else first_row + tl.arange(0, ROWS * STEP // 32)[None, :] // (STEP // 32)
+    own_rows = tl.minimum(own_rows, rows - 1).to(tl.int64)
     if places is None:
         out += layer.to(tl.int64) * count * out_stride
         first_step = layer * steps
@@ -149,20 +151,22 @@ def _of_packed(tokens, rows, grid, first_step, last_step, LAYOUT: tl.constexpr, 
     """Triton fetches the codes ahead by itself, but nothing as short as a scale."""
     KIND: tl.constexpr = tokens.dtype.element_ty
     EXACT: tl.constexpr = KIND.is_fp32()
-    sums = tl.zeros((rows.shape[0], tokens.shape[1]), tl.float32)
-    terms = unpacking.terms(rows, _runs(first_step, LAYOUT, STEP), LAYOUT)
+    ROWS: tl.constexpr = rows.shape[1] * 32 // STEP
+    sums = tl.zeros((ROWS, tokens.shape[1]), tl.float32)
+    terms = unpacking.terms(rows, _runs(first_step, LAYOUT, ROWS, STEP), LAYOUT)
     for step in range(first_step, last_step):
-        words = unpacking.fetch(rows, _runs(step, LAYOUT, STEP), grid, LAYOUT)
-        weights = unpacking.values(words, terms, LAYOUT, EXACT).to(KIND)
-        terms = unpacking.terms(rows, _runs(step + 1, LAYOUT, STEP), LAYOUT)
+        words = unpacking.fetch(rows, _runs(step, LAYOUT, ROWS, STEP), grid, LAYOUT)
+        weights = unpacking.values(words, terms, LAYOUT, EXACT).to(KIND).reshape(ROWS, STEP)
+        terms = unpacking.terms(rows, _runs(step + 1, LAYOUT, ROWS, STEP), LAYOUT)
         sums = tl.dot(weights, _inputs(tokens, step, LAYOUT.columns, STEP), sums, input_precision="ieee")
     return sums
 
 
 @triton.jit
-def _runs(step, LAYOUT: tl.constexpr, STEP: tl.constexpr):
-    """Past the end, the last run meets zeros."""
-    return tl.minimum(step * (STEP // 32) + tl.arange(0, STEP // 32)[None, :], LAYOUT.padded_columns // 32 - 1)
+def _runs(step, LAYOUT: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
+    """Of each row in turn. Past the end, the last run meets zeros."""
+    runs = step * (STEP // 32) + tl.arange(0, ROWS * STEP // 32)[None, :] % (STEP // 32)
+    return tl.minimum(runs, LAYOUT.padded_columns // 32 - 1)
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 `rows` points at rows' first bytes and `runs` numbers runs that they have. The two broadcast to a 2-d tile, and nothing
 is masked. Tiles are built by joins, which Triton keeps within a thread, where it would spread an `arange` over several.
+A loop lists its runs along one axis, since Triton 3.6 deals out threads by the first of two, and 3.7 by the last.
 """
 
 import torch
@@ -43,7 +44,7 @@ def fetch(rows, runs, grid, LAYOUT: tl.constexpr):
 @triton.jit
 def levels(words, LAYOUT: tl.constexpr):
     """[*tile, groups, columns] as float32, raised by as much as `terms` raises the zeros."""
-    FORMAT: tl.constexpr = LAYOUT.format
+    FORMAT: tl.constexpr = LAYOUT.format  # Triton 3.6 cannot pass it to a function without this.
     fours = _fours(words[0])
     if FORMAT.has_signs:
         fours += FORMAT.zero * 0x01010101 - 2 * (fours & _fours(words[1]) * 255)
