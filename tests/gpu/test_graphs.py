@@ -1,11 +1,14 @@
 """Decoding through graphs, which on the CPU are tapes of torch's calls and Triton's launches."""
 
+import gc
 import logging
 from unittest import mock
 
 import pytest
+import torch
 
 from loadstone import SamplingParams
+from loadstone.backends.torch.device import Device
 from loadstone.backends.torch.graphs import Camera
 from tests import tiny
 from tests.gpu import stand_ins
@@ -68,3 +71,15 @@ def test_a_capture_that_fails_costs_only_time(tiny_folder, replays, caplog):
     with mock.patch.object(Camera, "capture", side_effect=RuntimeError("not while capturing")):
         assert_alike(answers(load(tiny_folder), PROMPTS), answers(natively(tiny_folder), PROMPTS))
     assert "without a CUDA graph, which is slower: not while capturing" in caplog.text
+
+
+def test_the_collector_rests_during_a_capture_and_one_that_fails_gives_up_its_pool(place, monkeypatch):
+    cuda, collecting = mock.MagicMock(), []
+    cuda.graph_pool_handle.side_effect = ["first", "second"]
+    monkeypatch.setattr("loadstone.backends.torch.graphs.torch", mock.Mock(cuda=cuda))
+    camera = Camera(Device(place, torch.float32))
+    with pytest.raises(torch.OutOfMemoryError):
+        camera.capture(mock.Mock(side_effect=torch.OutOfMemoryError))
+    camera.capture(lambda: collecting.append(gc.isenabled()))
+    assert [call.args[1] for call in cuda.graph.call_args_list] == ["first", "second"]
+    assert collecting == [False] and gc.isenabled()

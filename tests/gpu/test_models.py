@@ -50,7 +50,7 @@ def replaced_kernels(caplog):
 @pytest.mark.parametrize("name", [*tiny.FAMILIES, *VARIANTS])
 def test_every_family_gives_transformers_numbers(tmp_path, name, caplog):
     family, settings = VARIANTS.get(name, (name, {}))
-    net = tiny.network(family, **settings)
+    net = tiny.network(family, **settings, attn_implementation="eager")  # Older releases' default drops soft caps.
     folder = tiny.save_folder(net, tmp_path)
     assert tiny.worst_error(load(folder), net) < 2 * EXACT
     assert tiny.worst_error(load(folder, gpu_layers=1, kernels="torch"), net) < 2 * EXACT
