@@ -79,6 +79,21 @@ def test_a_body_that_never_ends_is_given_up(served, monkeypatch):
     assert served.service.being_prepared == 0
 
 
+@pytest.mark.parametrize("before", [b"", b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"], ids=["first", "second"])
+def test_headers_that_never_end_are_given_up_however_they_trickle(served, monkeypatch, before):
+    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.1)
+    with socket.create_connection(("127.0.0.1", served.port), PATIENCE) as client:
+        client.sendall(before + b"GET /health HTTP/1.1\r\nHost: ")
+        with pytest.raises(ConnectionError):
+            wait_until(lambda: client.sendall(b"a") or time.sleep(0.02))
+
+
+def test_a_client_that_never_begins_is_given_up(served, monkeypatch):
+    monkeypatch.setattr(served.server.config, "timeout_keep_alive", 0.05)
+    with socket.create_connection(("127.0.0.1", served.port), PATIENCE) as client:
+        assert client.recv(1) == b""
+
+
 def test_a_silent_stream_is_kept_alive_and_clients_pass_that_over(served, gate, monkeypatch):
     monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.01)
     asked = {"model": NAME, "messages": HELLO, "temperature": 0, "max_completion_tokens": 8}
