@@ -120,3 +120,40 @@ def read(pieces, format=None, reasoning=None, schema=PAINT, hidden=(), **options
         else:
             shown.append(part.name if isinstance(part, CallStart) else part)
     return shown, parser.made_calls
+
+
+HARMONY_TOKENS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", "<|call|>"]
+HARMONY = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}<|end|>"
+    "{% if tools %}<|start|>developer<|message|>{% for t in tools %}{{ t.function.name }} "
+    "{% for p in t.function.parameters.properties.values() if p.enum and 'default' in p %}{{ '=' + p.default }}"
+    "{% endfor %}{% endfor %}<|end|>{% endif %}{% set last = namespace(name='') %}"
+    "{% for m in messages %}{% if m.tool_calls %}"
+    "{{ raise_exception('Not both') if m.content and m.thinking }}{% set last.name = m.tool_calls[0].function.name %}"
+    "{% if m.content or m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.content or m.thinking }}"
+    "<|end|>{% endif %}<|start|>assistant to=functions.{{ last.name }}<|channel|>commentary json<|message|>"
+    "{{ m.tool_calls[0].function.arguments | tojson }}<|call|>"
+    "{% elif m.role == 'tool' %}<|start|>functions.{{ last.name }} to=assistant<|channel|>commentary<|message|>"
+    "{{ m.content | tojson }}<|end|>"
+    "{% else %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>{{ m.content }}<|end|>"
+    "{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+GEMMA4_TOKENS = [
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+]
+GEMMA4 = (
+    """{% macro value(v) %}{{ '<|"|>' + v + '<|"|>' if v is string else v }}{% endmacro %}"""
+    "{% if tools %}<|turn>system\n{{ tools | map(attribute='function.name') | join(' ') }}<turn|>\n{% endif %}"
+    "{% set turn = namespace(open=false) %}{% for m in messages if m.role != 'tool' %}"
+    "{% if not turn.open %}<|turn>{{ m.role | replace('assistant', 'model') }}\n{% endif %}"
+    "{% if m.tool_calls and m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"
+    "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ '{' }}"
+    "{% for k, v in c.function.arguments | dictsort %}{{ k }}:{{ value(v) }}{{ ',' if not loop.last }}{% endfor %}"
+    "}<tool_call|>{% endfor %}{% for c in m.tool_calls %}{% for r in messages if r.tool_call_id == c.id %}"
+    "<|tool_response>response:{{ c.function.name }}{value:{{ value(r.content) }}}<tool_response|>{% endfor %}"
+    "{% endfor %}{{ m.content }}{% set turn.open = m.tool_calls %}"
+    "{{ '<turn|>\n' if m.content or not m.tool_calls }}{% endfor %}"
+    "{% if add_generation_prompt and not turn.open %}<|turn>model\n"
+    "{{ '<|channel>thought\n<channel|>' if not enable_thinking }}{% endif %}"
+)

@@ -7,6 +7,7 @@ from transformers import PreTrainedTokenizerBase
 from loadstone.errors import RequestError
 from loadstone.text import TextStream, chat_turn_end, encode_chat, template_origin
 from loadstone.text.tidy import SpaceTidier
+from tests.text.calling import HARMONY_TOKENS
 from tests.text.samples import BYTE_TOKENS, CHATML, from_gguf, gguf_settings, quick, texts_of
 
 CHAT = [
@@ -39,6 +40,24 @@ USUAL = {
         "<|im_sep|>Yes?<|im_end|><|im_start|>user<|im_sep|>Why?<|im_end|><|im_start|>assistant<|im_sep|>",
         "<|im_end|>",
     ),
+    "gemma4": (
+        "<|turn> <turn|>",
+        "<s><|turn>system\nBe brief.<turn|>\n<|turn>user\nHi<turn|>\n<|turn>model\nYes?<turn|>\n<|turn>user\nWhy?"
+        "<turn|>\n<|turn>model\n",
+        "<turn|>",
+    ),
+    "glm4": (
+        "[gMASK] <sop> <|system|> <|user|> <|assistant|>",
+        "[gMASK]<sop><|system|>\nBe brief.<|user|>\nHi<|assistant|>\nYes?<|user|>\nWhy?<|assistant|>\n",
+        "<|user|>",
+    ),
+    "granite": (
+        "<|start_of_role|> <|end_of_role|> <|end_of_text|>",
+        "<|start_of_role|>system<|end_of_role|>Be brief.<|end_of_text|>\n<|start_of_role|>user<|end_of_role|>Hi"
+        "<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>Yes?<|end_of_text|>\n<|start_of_role|>user"
+        "<|end_of_role|>Why?<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>",
+        "<|end_of_text|>",
+    ),
     "llama of Mistral": ("[INST] [/INST]", "<s>[INST]Be brief.\n\nHi[/INST]Yes?</s>[INST]Why?[/INST]", "</s>"),
     "llama": (
         "<|start_header_id|> <|end_header_id|> <|eot_id|>",
@@ -65,6 +84,15 @@ def test_a_family_gets_its_usual_template(case):
     assert chat_turn_end(tokenizer).token_id == tokenizer.convert_tokens_to_ids(end)
     assert template_origin(tokenizer).endswith("usual one")
     assert tokenizer.chat_template is None
+
+
+def test_gpt_oss_gets_harmony_in_which_the_end_of_a_message_ends_no_turn():
+    tokenizer = model_of("gpt-oss", " ".join(HARMONY_TOKENS))
+    assert encode_chat(tokenizer, CHAT)[0].endswith(
+        "<|end|><|start|>developer<|message|>Be brief.<|end|><|start|>user<|message|>Hi<|end|><|start|>assistant"
+        "<|channel|>final<|message|>Yes?<|end|><|start|>user<|message|>Why?<|end|><|start|>assistant"
+    )
+    assert chat_turn_end(tokenizer) is None
 
 
 def test_mistral_has_spaces_in_a_sentencepiece_vocabulary(pieces_settings):

@@ -203,3 +203,26 @@ def test_a_damaged_template_file_is_refused_by_name(tmp_path, content, words):
         path.write_bytes(content)
     with pytest.raises(CheckpointError, match=f"chat_template.jinja {words}"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        *[(family, "Qwen2Tokenizer") for family in ("qwen3_5", "qwen3_5_moe", "qwen2_moe")],
+        *[(family, "GPT2Tokenizer") for family in ("granite", "olmo2", "glm4", "starcoder2")],
+        *[(family, None) for family in ("qwen3_5_text", "qwen2_moe", "starcoder2")],
+        ("gpt_neox", "GPTNeoXTokenizer"),
+    ],
+)
+def test_newer_families_split_words_as_in_transformers(tmp_path, family, name):
+    from transformers import AutoTokenizer
+
+    description = byte_level_description()
+    description["model"]["vocab"]["xÌ"] = len(BYTE_TOKENS)  # A letter and the start of an accent.
+    description["model"]["merges"].append(["x", "Ì"])
+    if family != "gpt_neox":
+        digits = {"type": "Digits", "individual_digits": True}
+        description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [digits, description["pre_tokenizer"]]}
+    write_folder(tmp_path, description, config={"model_type": family}, tokenizer_config={"tokenizer_class": name})
+    text = "12 x\u0301 the"
+    assert load_tokenizer(tmp_path).encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)

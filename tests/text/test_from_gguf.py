@@ -9,6 +9,7 @@ from hypothesis import given
 from loadstone.errors import CheckpointError
 from loadstone.text import end_token_ids, load_tokenizer, token_bytes
 from loadstone.text.word_splits import WORD_SPLITS
+from tests.text.calling import GEMMA4_TOKENS, HARMONY_TOKENS
 from tests.text.samples import BYTE_MERGES, BYTE_TOKENS, CHATML, from_gguf, gguf_settings, quick, texts_of
 
 KINDS = gguf_settings()["tokenizer.ggml.token_type"]
@@ -148,6 +149,40 @@ def test_gemmas_html_tag_is_text_and_not_an_end():
 def test_harmony_goes_on_after_its_reasoning():
     assert end_token_ids(with_tokens({"<|end|>": 3})) == {0, 2, 262}
     assert end_token_ids(with_tokens({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3})) == {0, 2, 263, 264}
+
+
+def test_harmonys_end_of_a_message_is_no_end_even_if_the_file_names_it():
+    tokenizer = with_tokens(dict.fromkeys(HARMONY_TOKENS, 4), eot_token_id=len(BYTE_TOKENS) + 4)
+    ends = tokenizer.convert_ids_to_tokens(sorted(end_token_ids(tokenizer)))
+    assert ends == ["<|endoftext|>", "<|im_end|>", "<|return|>", "<|call|>"]
+    assert tokenizer.decode(tokenizer.encode("".join(HARMONY_TOKENS)), skip_special_tokens=True) == ""
+
+
+def test_gemma4_joins_by_its_merges_and_always_has_a_start_token():
+    pieces = ["▁", "a", "b", "\n", "ab", "▁a", "\n\n", "<0xC3>", "<0xA9>"]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", *pieces, *GEMMA4_TOKENS]
+    kinds, scores = [3] * 4 + [1] * 7 + [6] * 2 + [4] * len(GEMMA4_TOKENS), [-float(at) for at in range(len(tokens))]
+    values = {"model": "gemma4", "pre": None, "merges": ["▁ a", "a b", "\n \n"], "add_bos_token": False}
+    values |= {"tokens": tokens, "token_type": kinds, "scores": scores, "bos_token_id": 2, "eos_token_id": 1}
+    tokenizer = from_gguf(gguf_settings(**values))
+    ids = tokenizer.encode('ab ab\n\né<|"|>')
+    assert tokenizer.convert_ids_to_tokens(ids) == ["<bos>", "ab", "▁a", "b", "\n\n", "<0xC3>", "<0xA9>", '<|"|>']
+    assert tokenizer.decode(ids, skip_special_tokens=True) == "ab ab\n\né"
+    assert tokenizer.convert_ids_to_tokens(sorted(end_token_ids(tokenizer))) == ["<eos>", "<turn|>", "<|tool_response>"]
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "numbers", "composed"),
+    [
+        ("gptneox", None, 1, True),
+        ("starcoder2", None, 2, False),
+        ("qwen35", "qwen35", 2, True),
+        ("glm4", "glm4", 1, False),
+    ],
+)
+def test_the_splits_of_some_families(family, name, numbers, composed):
+    tokenizer = from_gguf(gguf_settings(pre=name) | {"general.architecture": family})
+    assert (len(tokenizer.encode("12")), tokenizer.encode("e\u0301") == tokenizer.encode("é")) == (numbers, composed)
 
 
 def test_ordinary_text_that_is_named_as_the_start_token_stays_text(tiny):

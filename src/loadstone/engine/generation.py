@@ -95,6 +95,7 @@ class _Choice:
             strips_space=guide.drops_space if guide else request.prompt.ends_in_label,
             end_text=request.end_text,
             shown_ids=request.shown_ids,
+            signs=request.signs,
             verbatim=guide is not None,
         )
 

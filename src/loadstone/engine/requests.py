@@ -4,7 +4,7 @@ import itertools
 import logging
 import random
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,19 +15,21 @@ from loadstone.errors import RequestError
 from loadstone.sampling.draw import Sampler
 from loadstone.sampling.params import SamplingParams
 from loadstone.sampling.prepare import known_tokens, sampler_for
-from loadstone.sampling.structured import StructuredOutputsParams
 from loadstone.text import (
     Reasoning,
     Tokenizer,
     TurnEnd,
+    chat_channels,
     chat_turn_end,
     doubtful_end_ids,
     encode_chat,
+    false_end_ids,
     fewest_tokens,
     longest_token_chars,
     reasoning_after,
 )
-from loadstone.text.constrained import starts_with_spare_space
+from loadstone.text.constrained import control_tokens_in, starts_with_spare_space
+from loadstone.text.harmony.channels import Channels
 
 if TYPE_CHECKING:
     from loadstone.engine.grammar.guide import Guide
@@ -53,6 +55,10 @@ class Prompt:
     """Whether the answer follows a speaker's name, so that its first space is not part of it."""
     reasoning: Reasoning | None = None
     """How the answer to a chat may begin with reasoning."""
+    channels: Channels | None = None
+    """Set in place of `reasoning` if the answer is in Harmony."""
+    markers: Mapping[str, int] = field(default_factory=dict)
+    """The control tokens that set the answer's reasoning apart."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +80,8 @@ class Request:
     """Only requests with the same salt share cached prefixes."""
     shown_ids: frozenset[int] = frozenset()
     """Special tokens that stay in the text, since they mark its parts."""
+    signs: Mapping[int, str] | None = None
+    """What stands in the text for some tokens, for a reader that must tell them from words that spell them."""
     guide: "Guide | None" = None
     """A constraint at its start. Each answer follows a copy."""
 
@@ -100,7 +108,7 @@ class RequestMaker:
         self.adapters: dict[str, int] = {}
         """The numbers of the loaded adapters, from 1, by name."""
         self._tokenizer, self.vocab_size, self._max_model_len = tokenizer, vocab_size, max_model_len
-        self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size)
+        self._end_ids = frozenset(token for token in end_ids if 0 <= token < vocab_size) - false_end_ids(tokenizer)
         self._settings = settings
         self._grammars = Compiler(tokenizer, vocab_size)
         self._has_warned = False
@@ -138,8 +146,12 @@ class RequestMaker:
         form = (options.get("chat_template"), options.get("tools") is not None)
         continued = messages[-1] if options.get("continue_final_message") else None
         parser = self._settings.reasoning_parser
-        reasoning = reasoning_after(self._tokenizer, text, *form, parser=parser, continued=continued)
-        prompt, end = replace(prompt, reasoning=reasoning), chat_turn_end(self._tokenizer, *form)
+        if channels := chat_channels(self._tokenizer, token_ids, *form, parser=parser):
+            prompt = replace(prompt, channels=channels, markers=channels.ids)
+        elif reasoning := reasoning_after(self._tokenizer, text, *form, parser=parser, continued=continued):
+            markers = control_tokens_in(self._tokenizer, reasoning.start + reasoning.end)
+            prompt = replace(prompt, reasoning=reasoning, markers=markers)
+        end = chat_turn_end(self._tokenizer, *form)
         if end is None or (end.token_id or 0) >= self.vocab_size:
             return prompt
         self._warn_if_unknown_to_model(end)
@@ -162,9 +174,9 @@ class RequestMaker:
         params: SamplingParams,
         adapter: str | None = None,
         cache_salt: str = "",
-        or_else: StructuredOutputsParams | None = None,
+        calls: str | None = None,
     ) -> Request:
-        """A constrained answer may satisfy `or_else` instead of its own constraint."""
+        """`calls` is a grammar for the answer. If `params` has a constraint too, the answer may satisfy either."""
         params = replace(params)  # A checked copy: the caller may have changed the original, and may again.
         if self.encoder_decoder and params.prompt_logprobs is not None:
             raise RequestError(
@@ -184,11 +196,11 @@ class RequestMaker:
         if params.ignore_eos:
             end_ids, end_text = frozenset(), None
         guide = None
-        if params.structured_outputs is not None:
+        if params.structured_outputs is not None or calls is not None:
             before = () if self.encoder_decoder else prompt.token_ids
             drops_space = prompt.ends_in_label or starts_with_spare_space(self._tokenizer, before)
-            constraints = [params.structured_outputs, *([or_else] if or_else else [])]
-            guide = self._grammars.guide(constraints, params, prompt.reasoning, end_ids, end_text, drops_space)
+            matcher = self._grammars.matcher(params.structured_outputs, calls, prompt.channels, drops_space)
+            guide = self._grammars.guide(matcher, params, prompt.reasoning, end_ids, end_text, drops_space)
         return Request(
             id=str(next(self._numbers)),
             prompt=prompt,
@@ -199,6 +211,7 @@ class RequestMaker:
             end_text=end_text,
             adapter=0 if adapter is None else self.adapters[adapter],
             cache_salt=cache_salt,
+            shown_ids=frozenset(prompt.markers.values()) - self._end_ids,
             guide=guide,
         )
 

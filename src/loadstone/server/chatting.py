@@ -2,22 +2,23 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from loadstone.engine.grammar import json_rule
-from loadstone.engine.outputs import CompletionOutput
 from loadstone.engine.requests import Request
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
-from loadstone.sampling.structured import StructuredOutputsParams
+from loadstone.server.answer_reader import AnswerReader, ChannelReader, MarkerReader
 from loadstone.server.service import Service
 from loadstone.server.toolset import Named, ToolChoice, Toolset
-from loadstone.text import Reasoning, Tokenizer, chat_call_format, token_bytes
+from loadstone.text import chat_call_format
 from loadstone.text.answer import AnswerParser
 from loadstone.text.calls.forcing import only_calls, text_or_calls
 from loadstone.text.calls.reading import Calling
 from loadstone.text.calls.rules import Rules
-from loadstone.text.constrained import control_tokens
+from loadstone.text.constrained import control_tokens_in
+from loadstone.text.harmony.forcing import calls_rule
+from loadstone.text.harmony.reading import HarmonyParser
 from loadstone.text.messages import Message, checked_messages
 from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
 from loadstone.text.roles import SYSTEM_ROLES
@@ -63,63 +64,41 @@ class ChatTurn:
             **options,
         )
 
-        self._calling, reasoning = None, self.prompt.reasoning
-        markers = reasoning.start + reasoning.end if reasoning else ""
+        self._calling, self._tokens = None, dict(self.prompt.markers)
         if toolset.callable and parser != "none":
             format = chat_call_format(self._engine.tokenizer, options.get("chat_template"), parser)
             format.require_writable(toolset.tools)
             several = parallel_tool_calls and not isinstance(tool_choice, Named)
-            self._calling, markers = Calling(format, toolset.tools, several), markers + format.markers
-        control = control_tokens(self._engine.tokenizer).items() if markers else ()
-        self._tokens = {text: token_id for token_id, text in control if text.strip() and text in markers}
+            self._calling = Calling(format, toolset.tools, several)
+            self._tokens |= control_tokens_in(self._engine.tokenizer, format.markers)
         self._hidden = tuple(self._tokens)
 
     def request(self, params: SamplingParams, adapter: str | None = None, cache_salt: str = "") -> Request:
         # A marker in a constrained text has been spelled out, and taking it away could break the constraint.
         if not params.skip_special_tokens or params.structured_outputs:
             self._hidden = ()
-        constraint, or_else = params.structured_outputs, None
+        constraint, calls = params.structured_outputs, None
         if self._calling and (self._toolset.needs_grammar or constraint):
             self._calling = replace(self._calling, only_first=constraint is not None)
+            calls = self._grammar(self._calling)
             # A constraint is on what is said, so it leaves the model free to call instead.
-            or_else = None if self._toolset.is_forced else constraint
-            params = replace(params, structured_outputs=StructuredOutputsParams(grammar=self._grammar(self._calling)))
-        request = self._engine.requests.request(self.prompt, params, adapter, cache_salt, or_else)
+            params = replace(params, structured_outputs=None) if self._toolset.is_forced else params
+        request = self._engine.requests.request(self.prompt, params, adapter, cache_salt, calls)
+        if channels := self.prompt.channels:
+            return replace(request, signs=channels.signs)
         return replace(request, shown_ids=frozenset(self._tokens.values()))
 
-    def reader(self) -> "AnswerReader":
+    def reader(self) -> AnswerReader:
         """For one answer to the request."""
+        if channels := self.prompt.channels:
+            return ChannelReader(HarmonyParser(channels, self._calling), channels)
         reasoning = self.prompt.reasoning
-        return AnswerReader(AnswerParser(reasoning, self._calling, self._hidden), reasoning, self._engine.tokenizer)
+        return MarkerReader(AnswerParser(reasoning, self._calling, self._hidden), reasoning, self._engine.tokenizer)
 
     def _grammar(self, calling: Calling) -> str:
-        rules = Rules(self._tokens, json_rule)
-        answers = only_calls if self._toolset.is_forced or calling.only_first else text_or_calls
-        return rules.grammar(answers(rules, calling.format, self._toolset.callable, calling.parallel))
-
-
-class AnswerReader:
-    def __init__(self, parser: AnswerParser, reasoning: Reasoning | None, tokenizer: Tokenizer) -> None:
-        self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-        """It is tool_calls only if every call is whole."""
-        self._parser, self._tokenizer = parser, tokenizer
-        self._awaited = reasoning.end.encode() if reasoning else None
-        self._tail, self._tokens_until_end = b"", 0
-
-    @property
-    def reasoning_tokens(self) -> int:
-        """With those of the markers."""
-        return self._tokens_until_end if self._parser.has_thought else 0
-
-    def push(self, answer: CompletionOutput) -> list[Part]:
-        """Takes a token's news, or a whole answer."""
-        for token_id in answer.token_ids:
-            if self._awaited is None:
-                break
-            self._tokens_until_end += 1
-            self._tail = self._tail[-len(self._awaited) :] + token_bytes(self._tokenizer, token_id)
-            self._awaited = None if self._awaited in self._tail else self._awaited
-        parts = self._parser.push(answer.text, last=answer.finished())
-        is_calling = answer.finish_reason == "stop" and self._parser.made_calls
-        self.finish_reason = "tool_calls" if is_calling else answer.finish_reason
-        return parts
+        rules, tools = Rules(self._tokens, json_rule), self._toolset.callable
+        or_text = not (self._toolset.is_forced or calling.only_first)
+        if channels := self.prompt.channels:
+            return rules.grammar(calls_rule(rules, channels, tools, or_text))
+        answers = text_or_calls if or_text else only_calls
+        return rules.grammar(answers(rules, calling.format, tools, calling.parallel))

@@ -1,7 +1,7 @@
 """Tokenizers, chat templates and streaming decode."""
 
 from loadstone.text.calls.formats import TOOL_CALL_PARSERS
-from loadstone.text.chat import chat_call_format, chat_turn_end, encode_chat
+from loadstone.text.chat import chat_call_format, chat_channels, chat_turn_end, encode_chat
 from loadstone.text.load import load_tokenizer, tokenizer_of
 from loadstone.text.parsers import check_parsers
 from loadstone.text.reasoning import REASONING_PARSERS, Reasoning, reasoning_after
@@ -11,6 +11,7 @@ from loadstone.text.tokenizer import (
     Tokenizer,
     doubtful_end_ids,
     end_token_ids,
+    false_end_ids,
     fewest_tokens,
     longest_token_chars,
     template_origin,
@@ -27,12 +28,14 @@ __all__ = [
     "Tokenizer",
     "TurnEnd",
     "chat_call_format",
+    "chat_channels",
     "chat_turn_end",
     "check_parsers",
     "check_template",
     "doubtful_end_ids",
     "encode_chat",
     "end_token_ids",
+    "false_end_ids",
     "fewest_tokens",
     "load_tokenizer",
     "longest_token_chars",

@@ -19,8 +19,8 @@ class AnswerParser:
         """`hidden` are control tokens, which are in the text only to be seen here, and so are never passed on."""
         self.has_thought = False
         self._reasoning, self._calling = reasoning, calling
-        self._scanner, self._parts = Scanner(), list[Part]()
-        self._thought, self._said = (_Prose(kind, tuple(hidden), self._emit) for kind in (Thought, Said))
+        self._scanner, self._parts, self._hidden = Scanner(), list[Part](), tuple(hidden)
+        self._thought, self._said = (_Prose(kind, self._hidden, self._emit) for kind in (Thought, Said))
         self._calls = CallReader(calling, self._scanner, self._emit_call) if calling else None
         self._thought.holds_space, self._said.holds_space = True, calling is not None
         self._reading = self._read()
@@ -45,20 +45,30 @@ class AnswerParser:
             yield from self._read_calls(self._calls)
             trigger = self._calling.format.trigger
             markers = (trigger,) if trigger and not self._calling.only_first else ()
-        while (yield from self._scanner.until(markers, self._said.write)) and self._calls:
-            yield from self._read_calls(self._calls)
+        again = self._reasoning
+        if again and again.recurs and again.end in self._hidden:
+            markers += (again.start,)
+        while marker := (yield from self._scanner.until(markers, self._said.write)):
+            if again and marker == again.start:
+                yield from self._read_thought(again)
+            elif self._calls:
+                yield from self._read_calls(self._calls)
         self._said.close(keep_space=True)
 
     def _read_reasoning(self, reasoning: Reasoning) -> Reading[None]:
-        scanner, thought = self._scanner, self._thought
         self.has_thought = reasoning.opened
         if not reasoning.resumed:
-            space = yield from scanner.space()
-            # A model may repeat a marker that the template has written for it.
-            if not ((yield from scanner.takes(reasoning.start)) or reasoning.opened):
+            space = yield from self._scanner.space()
+            if not ((yield from self._scanner.ahead(reasoning.start)) == reasoning.start or reasoning.opened):
                 self._said.write(space)
                 return
             self.has_thought = True
+        yield from self._read_thought(reasoning, reasoning.resumed)
+
+    def _read_thought(self, reasoning: Reasoning, resumed: bool = False) -> Reading[None]:
+        scanner, thought = self._scanner, self._thought
+        if not resumed:
+            yield from scanner.takes(reasoning.start)  # A model may repeat a marker that the template has written.
             yield from scanner.space()
         trigger = self._calling.format.trigger if self._calling else ""
         end = yield from scanner.until((reasoning.end, trigger) if trigger else (reasoning.end,), thought.write)

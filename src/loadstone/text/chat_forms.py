@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from loadstone.text.control import ControlShield
+from loadstone.text.harmony.channels import CHANNEL, marker_ids
 from loadstone.text.stand_ins import StandIn
 from loadstone.text.template import chosen_template
 from loadstone.text.turn_end import TurnEnd, turn_end_of
@@ -22,12 +23,17 @@ class ChatForm:
 
     @cached_property
     def shield(self) -> ControlShield:
-        return ControlShield(self._vocabulary, self.template)
+        return ControlShield(self._vocabulary, self.template, trusts_answers=not self.is_harmony)
+
+    @cached_property
+    def is_harmony(self) -> bool:
+        return CHANNEL in self.template and bool(marker_ids(self._vocabulary))
 
     @cached_property
     def turn_end(self) -> TurnEnd | None:
         if self._stand_in is None or not self._stand_in.is_plain:
-            return turn_end_of(self.template, self._vocabulary)
+            end = turn_end_of(self.template, self._vocabulary)
+            return None if end and self.is_harmony and end.token_id in self._vocabulary.false_end_ids else end
         return None if self._stand_in.next_turn is None else TurnEnd(self._stand_in.next_turn, of_transcript=True)
 
     def warn_once(self, warning: str) -> None:

@@ -14,3 +14,9 @@ def starts_with_spare_space(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> 
     """Whether what follows these ids is a new text, of a tokenizer that puts a space before each."""
     vocabulary = tokenizer._vocabulary
     return vocabulary.strips_first_space and not any(vocabulary.bytes_of(each, True) for each in prompt_ids)
+
+
+def control_tokens_in(tokenizer: Tokenizer, markers: str) -> dict[str, int]:
+    """Those that are part of this fixed text, with their ids."""
+    control = control_tokens(tokenizer).items() if markers else ()
+    return {text: token_id for token_id, text in control if text.strip() and text in markers}

@@ -30,22 +30,23 @@ def without_wedges(prompt: str) -> str:
     return prompt.replace(_WEDGE, "")
 
 
-def _untrusted_part(message: Message) -> Message:
+def _untrusted_part(message: Message, trusts_answers: bool) -> Message:
     """Reasoning and the arguments of a call often quote what a user or a tool has said."""
     if message["role"] not in _TRUSTED_ROLES:
         return message
-    return {key: message[key] for key in ("tool_calls", *REASONING_KEYS) if key in message}
+    text = () if trusts_answers or message["role"] != "assistant" else ("content",)
+    return {key: message[key] for key in ("tool_calls", *REASONING_KEYS, *text) if key in message}
 
 
 def _looks_like_a_marker(text: str) -> bool:
     """An added word such as "message", or a sign such as "==", is in a template's code by chance."""
     kinds = {unicodedata.category(char)[0] for char in text if char not in ("_", SPACE_MARK)}
-    return "L" in kinds and not kinds.isdisjoint("PS")
+    return text.startswith("<|") or ("L" in kinds and not kinds.isdisjoint("PS"))
 
 
 class ControlShield:
-    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, template: str, trusts_answers: bool = True) -> None:
+        self._vocabulary, self._trusts_answers = vocabulary, trusts_answers
         # Markers such as </tool_response> are often not flagged as special, but the template shows what they are.
         self._control = {
             token_id: token
@@ -62,7 +63,7 @@ class ControlShield:
         if not self._control:
             return None
         wedger = _Wedger(self._texts, self._start)
-        untrusted = [_untrusted_part(message) for message in messages]
+        untrusted = [_untrusted_part(message, self._trusts_answers) for message in messages]
         try:
             parts, wedged_data = wedger.wedged([untrusted, data])
         except RecursionError:

@@ -9,6 +9,7 @@ from tokenizers import AddedToken
 from loadstone.text.faults import TokenizerFault
 from loadstone.text.gguf_encoders import byte_level_encoder, sentencepiece_encoder, unigram_encoder, word_split
 from loadstone.text.gguf_keys import optional, per_token, required
+from loadstone.text.harmony.channels import MARKERS as HARMONY_MARKERS
 from loadstone.text.piece_file import Kind
 from loadstone.text.spelling import byte_level_bytes, sentencepiece_bytes
 from loadstone.text.vocabulary import Vocabulary
@@ -19,12 +20,17 @@ _ROLES = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_t
 _DEFAULT_ROLE_IDS: dict[str, dict[str, int]] = {
     "gpt2": {},
     "llama": {"unknown": 0, "bos": 1, "eos": 2},
+    "gemma4": {"padding": 0, "eos": 1, "bos": 2, "unknown": 3},
     "t5": {"padding": 0, "eos": 1, "unknown": 2},
 }
 _END_TEXTS = (
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>"),
     *("<end_of_turn>", "<end_of_utterance>", "<eos>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "</s>"),
     *("<｜end▁of▁sentence｜>", "<|return|>", "<|call|>"),
+)
+_GEMMA4_MARKERS = (
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", '<|"|>'),
+    *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
 )
 
 
@@ -33,7 +39,7 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
     if model not in _DEFAULT_ROLE_IDS:
         raise TokenizerFault(
             f"The tokenizer is of kind {model!r:.60} (tokenizer.ggml.model). "
-            "Only 'gpt2' (byte-level BPE), 'llama' (SentencePiece) and 't5' (Unigram) are supported."
+            "Only 'gpt2' (byte-level BPE), 'llama' and 'gemma4' (SentencePiece) and 't5' (Unigram) are supported."
         )
     split = word_split(settings) if model == "gpt2" else None
     tokens: list[str] = required(settings, "tokens", list)
@@ -49,6 +55,11 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
         if token_id is not None and _MARKER.search(tokens[token_id]):
             kinds[token_id], ids[tokens[token_id]] = Kind.CONTROL, token_id
 
+    # Some are marked as text so that llama.cpp's parsers can see them. Their publishers have them as control tokens.
+    for markers in (HARMONY_MARKERS, _GEMMA4_MARKERS):
+        if all(marker in ids for marker in markers):
+            kinds |= dict.fromkeys((ids[marker] for marker in markers), Kind.CONTROL)
+
     adds_space = not split and optional(settings, "add_space_prefix", model == "llama")
     if split:
         encoder = byte_level_encoder(settings, ids, split)
@@ -61,6 +72,7 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
         encoder = build(settings, ids, scores, roles["unknown"], adds_space)
     encoder.add_tokens(_added_tokens(settings, tokens, kinds))
 
+    adds_bos = split.adds_bos if split else model == "llama"
     return Vocabulary(
         encoder=encoder,
         added=encoder.get_added_tokens_decoder(),
@@ -68,7 +80,8 @@ def gguf_vocabulary(settings: Mapping[str, Any]) -> Vocabulary:
         strips_first_space=adds_space,
         size=max(ids.values()) + 1,
         longest_token=max(map(len, tokens)),
-        leading_ids=_automatic(settings, roles, "bos", split.adds_bos if split else model == "llama"),
+        # Gemma 4's first files say that it needs no start token, but it does.
+        leading_ids=(roles["bos"],) if model == "gemma4" else _automatic(settings, roles, "bos", adds_bos),
         trailing_ids=_automatic(settings, roles, "eos", model == "t5"),
         named_tokens={name: tokens[roles[role]] for name, role in _ROLES.items() if role in roles},
         end_ids=frozenset(end_ids),

@@ -1,6 +1,7 @@
 """For each kind of tokenizer in a GGUF, the steps from text to ids."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import tokenizers
@@ -14,12 +15,22 @@ from loadstone.text.pieces import PieceSplitter
 from loadstone.text.spelling import SPACE_MARK
 from loadstone.text.word_splits import WORD_SPLITS, WordSplit
 
+# These families have one split each, and many of their files are older than the key that names it.
+_SPLIT_OF_FAMILY = {"gptneox": "olmo", "starcoder2": "starcoder"}
+# Their publishers bring text to NFC first. Other vocabularies with the same split do not.
+_COMPOSING = (("qwen35", "qwen35"), ("qwen35moe", "qwen35"), ("gptneox", "olmo"))
+
 
 def word_split(settings: Mapping[str, Any]) -> WordSplit:
-    name = required(settings, "pre", str)
+    family = str(settings.get("general.architecture"))
+    name = (
+        optional(settings, "pre", _SPLIT_OF_FAMILY[family])
+        if family in _SPLIT_OF_FAMILY
+        else required(settings, "pre", str)
+    )
     if name not in WORD_SPLITS:
         raise TokenizerFault(f"The pre-tokenizer {name!r:.60} (tokenizer.ggml.pre) is not supported.")
-    return WORD_SPLITS[name]
+    return replace(WORD_SPLITS[name], composes=True) if (family, name) in _COMPOSING else WORD_SPLITS[name]
 
 
 def byte_level_encoder(settings: Mapping[str, Any], ids: dict[str, int], split: WordSplit) -> tokenizers.Tokenizer:
@@ -35,7 +46,7 @@ def sentencepiece_encoder(
     settings: Mapping[str, Any], ids: dict[str, int], scores: Mapping[str, float], unknown_id: int, adds_space: bool
 ) -> tokenizers.Tokenizer:
     encoder = tokenizers.Tokenizer(models.BPE())
-    if len(set(scores.values())) > 1:
+    if len(set(scores.values())) > 1 and required(settings, "model", str) != "gemma4":
         PieceSplitter(ids, scores, PieceRules(byte_fallback=True), unknown_id).attach_to(encoder)
     else:  # A file made from tokenizer.json has one score for all pieces, so only its merges give their order.
         unknown = required(settings, "tokens", list)[unknown_id]

@@ -12,7 +12,8 @@ from loadstone.text.word_splits import WORD_SPLITS
 
 Json = Mapping[str, Any]
 
-GPT2, QWEN2, LLAMA, GEMMA, T5 = (f"{name}Tokenizer" for name in ("GPT2", "Qwen2", "Llama", "Gemma", "T5"))
+GPT2, QWEN2, QWEN35 = BYTE_LEVEL = ("GPT2Tokenizer", "Qwen2Tokenizer", "Qwen3_5Tokenizer")
+LLAMA, GEMMA, T5 = "LlamaTokenizer", "GemmaTokenizer", "T5Tokenizer"
 AS_DESCRIBED = ""
 """transformers' plain class, and ours for any class that we do not know."""
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
@@ -20,20 +21,23 @@ MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_M
 _END_OF_TEXT = "<|endoftext|>"
 _DEFAULT_TOKENS = {
     GPT2: dict.fromkeys(("unk_token", "bos_token", "eos_token"), _END_OF_TEXT),
-    QWEN2: dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END_OF_TEXT),
+    **dict.fromkeys((QWEN2, QWEN35), dict.fromkeys(("unk_token", "eos_token", "pad_token"), _END_OF_TEXT)),
     LLAMA: {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
     GEMMA: {f"{role}_token": f"<{role}>" for role in ("unk", "bos", "eos", "pad", "mask")},
     T5: {"unk_token": "<unk>", "eos_token": "</s>", "pad_token": "<pad>"},
 }
 _CLASS_OF_FAMILY = {
-    **dict.fromkeys(("gpt2", "opt"), GPT2),
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), QWEN2),
+    **dict.fromkeys(("gpt2", "opt", "starcoder2"), GPT2),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN35),
     **dict.fromkeys(("gemma2", "gemma3", "gemma3_text"), GEMMA),
-    **dict.fromkeys(("mistral", "mixtral", "phi3"), AS_DESCRIBED),
     "t5": T5,
 }
 # These families' checkpoints name the wrong class so often that transformers does not ask them.
-_NOT_ASKED = ("qwen2", "mistral", "mixtral", "phi3")
+_NOT_ASKED = (
+    *("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"),
+    *("mistral", "mixtral", "phi3", "granite", "granitemoe", "olmo2", "glm", "glm4"),
+)
 _MOST_SENTINELS = 100_000
 _WORDS_OF_ALL_KINDS = "It's THEY'LL camelCase (x).\n\n1234567, ½ 語 é\n\n  end"
 
@@ -53,7 +57,7 @@ def fits(name: str, description: Json) -> bool:
     if name == T5:
         return isinstance(description["model"]["vocab"], list)
     byte_level = '"ByteLevel"' in json.dumps([description.get("pre_tokenizer"), description.get("decoder")])
-    return "merges" in description["model"] and byte_level == (name in (GPT2, QWEN2))
+    return "merges" in description["model"] and byte_level == (name in BYTE_LEVEL)
 
 
 def default_config(name: str, config: Json) -> Json:
@@ -108,7 +112,7 @@ def _byte_level_steps(name: str, config: Json) -> Json:
     to_bytes = {"type": "ByteLevel", "add_prefix_space": prefix, "trim_offsets": True}
     if name == GPT2:
         return {"normalizer": None, "pre_tokenizer": to_bytes, "decoder": to_bytes}
-    (pattern,) = WORD_SPLITS["qwen2"].patterns
+    (pattern,) = WORD_SPLITS["qwen2" if name == QWEN2 else "qwen35"].patterns
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
     words = {"type": "Sequence", "pretokenizers": [split, to_bytes | {"use_regex": False}]}
     return {"normalizer": {"type": "NFC"}, "pre_tokenizer": words, "decoder": to_bytes}

@@ -11,6 +11,7 @@ from loadstone.text.chat_forms import ChatForms
 from loadstone.text.faults import USE_ANOTHER, TokenizerFault, reported_as
 from loadstone.text.from_folder import folder_templates, folder_vocabulary
 from loadstone.text.from_gguf import gguf_templates, gguf_vocabulary
+from loadstone.text.known_ends import with_known_ends
 from loadstone.text.stand_ins import stand_in_for
 from loadstone.text.tokenizer import Tokenizer
 
@@ -31,6 +32,7 @@ def tokenizer_of(checkpoint: Checkpoint, *, chat_template: str | None = None) ->
     with reported_as(refusal), _without_collection():
         is_gguf = checkpoint.layout == "gguf"
         vocabulary = gguf_vocabulary(checkpoint.settings) if is_gguf else folder_vocabulary(checkpoint)
+        vocabulary = with_known_ends(vocabulary)
         if chat_template is not None:
             templates, origin = {"default": chat_template}, "given"
         else:

@@ -6,11 +6,12 @@ from loadstone.text.messages import Message, plain_messages
 from loadstone.text.tokenizer import Tokenizer
 
 _THINK = ("<think>", "</think>")
+_GEMMA4 = ("<|channel>thought", "<channel|>")
 _OWN_MARKERS = {
     "mistral": ("[THINK]", "[/THINK]"),
     "seed_oss": ("<seed:think>", "</seed:think>"),
     "minimax_m3": ("<mm:think>", "</mm:think>"),
-    "gemma4": ("<|channel>thought", "<channel|>"),
+    "gemma4": _GEMMA4,
     "granite": ("Here is my thought process:", "Here is my response:"),
 }
 _THINKERS = (
@@ -20,7 +21,9 @@ _THINKERS = (
 _MARKERS = dict.fromkeys(_THINKERS.split(), _THINK) | _OWN_MARKERS
 AUTOMATIC = ("auto", "hf")
 """Names of parsers that leave the choice to the checkpoint. The second is vLLM's."""
-REASONING_PARSERS = (*AUTOMATIC, "none", *sorted(_MARKERS))
+HARMONY_PARSER = "openai_gptoss"
+"""That format has no pair of markers. text/harmony/ reads it."""
+REASONING_PARSERS = (*AUTOMATIC, "none", *sorted([*_MARKERS, HARMONY_PARSER]))
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,13 @@ class Reasoning:
     """Whether the prompt has already written `start`. If not, the model may write it first, or not reason at all."""
     resumed: bool = False
     """Whether the prompt has also written some of the reasoning."""
+    closed: bool = False
+    """Whether the prompt has also written `end`, so that a constraint leaves no room for more."""
+
+    @property
+    def recurs(self) -> bool:
+        """Gemma 4 may open its channel again at any point of an answer, mostly just to close it."""
+        return (self.start, self.end) == _GEMMA4
 
 
 def reasoning_after(
@@ -52,7 +62,8 @@ def reasoning_after(
     if prompt.endswith(start):
         return Reasoning(start, end, opened=True)
     if not begun:
-        return None if prompt.endswith(end) else Reasoning(start, end, opened=False)
+        reasoning = Reasoning(start, end, opened=False, closed=prompt.endswith(end))
+        return None if reasoning.closed and not reasoning.recurs else reasoning
     # Only the final message counts: an earlier one may quote a marker.
     is_open = begun.startswith(start) or prompt.removesuffix(begun).rstrip().endswith(start)
     return Reasoning(start, end, opened=True, resumed=True) if is_open and end not in begun else None

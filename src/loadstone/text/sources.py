@@ -14,11 +14,11 @@ from loadstone.text import piece_file
 from loadstone.text.faults import TokenizerFault
 from loadstone.text.hf_classes import (
     AS_DESCRIBED,
+    BYTE_LEVEL,
     GEMMA,
     GPT2,
     LLAMA,
     MARK_SPACES,
-    QWEN2,
     T5,
     Json,
     as_built_by,
@@ -55,7 +55,7 @@ def source_of(checkpoint: Checkpoint, config: Json, added: Mapping[int, AddedTok
         return _from_description(read_json(folder / "tokenizer.json", checkpoint.name), name, config)
     piece_names = ("spiece.model", "tokenizer.model") if name == T5 else ("tokenizer.model", "spiece.model")
     pieces = next((folder / each for each in piece_names if (folder / each).exists()), None)
-    if (folder / "vocab.json").exists() and (pieces is None or name in (GPT2, QWEN2)):
+    if (folder / "vocab.json").exists() and (pieces is None or name in BYTE_LEVEL):
         return _from_merges(checkpoint, name or declared_class(config, checkpoint.settings) or GPT2, config)
     if pieces is not None:
         return _from_pieces(pieces.name, _read_pieces(pieces, checkpoint.name), name, config, added)
@@ -69,7 +69,7 @@ def _from_description(description: Json, name: str, config: Json) -> Source:
         raise TokenizerFault("tokenizer.json holds no vocabulary.")
     name = name if fits(name, description) else AS_DESCRIBED
     built = as_built_by(name, description, config)
-    if name in (GPT2, QWEN2) and not splits_alike(built, description):
+    if name in BYTE_LEVEL and not splits_alike(built, description):
         logger.info(
             "As in transformers 5, words are split as %s does, though tokenizer.json says otherwise. "
             "To follow the file, see docs/text.md.",
@@ -79,7 +79,7 @@ def _from_description(description: Json, name: str, config: Json) -> Source:
 
 
 def _from_merges(checkpoint: Checkpoint, name: str, config: Json) -> Source:
-    if name not in (GPT2, QWEN2):
+    if name not in BYTE_LEVEL:
         raise TokenizerFault(f"vocab.json does not say how text is split into words, and {name!r:.60} is not known.")
     if not (checkpoint.path / "merges.txt").exists():
         raise TokenizerFault("There is a vocab.json, but not the merges.txt that belongs to it.")

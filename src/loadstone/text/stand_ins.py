@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from loadstone.text.harmony.channels import MARKERS as HARMONY_MARKERS
 from loadstone.text.vocabulary import Vocabulary
 
 _PLAIN = "a plain transcript"
@@ -90,6 +91,44 @@ _PHI_4 = StandIn(
     _turns("'<|im_start|>' + role + '<|im_sep|>' + text + '<|im_end|>'", "'<|im_start|>assistant<|im_sep|>'"),
     (*_CHATML_MARKERS, "<|im_sep|>"),
 )
+_GEMMA_4 = StandIn(
+    "Gemma 4's usual one",
+    _turns(
+        r"'<|turn>' + ('model' if role == 'assistant' else role) + '\n' + text | trim + '<turn|>\n'",
+        r"'<|turn>model\n'",
+        _BOS,
+    ),
+    ("<|turn>", "<turn|>"),
+)
+_HARMONY = StandIn(
+    "gpt-oss's usual one",
+    _turns(
+        "'<|start|>' + {'system': 'developer', 'assistant': 'assistant<|channel|>final'}.get(role, role)"
+        " + '<|message|>' + text + '<|end|>'",
+        "'<|start|>assistant'",
+        "<|start|>system<|message|>Reasoning: {{ reasoning_effort | default('medium') }}\n\n"
+        "# Valid channels: analysis, commentary, final. Channel must be included for every message.<|end|>",
+    ),
+    HARMONY_MARKERS,
+)
+_GRANITE = StandIn(
+    "Granite's usual one",
+    _turns(
+        r"'<|start_of_role|>' + role + '<|end_of_role|>' + text + '<|end_of_text|>\n'",
+        "'<|start_of_role|>assistant<|end_of_role|>'",
+    ),
+    ("<|start_of_role|>", "<|end_of_role|>", "<|end_of_text|>"),
+)
+_GLM_4 = StandIn(
+    "GLM-4's usual one",
+    _turns(
+        r"{'system': '<|system|>', 'user': '<|user|>', 'assistant': '<|assistant|>'}[role] + '\n' + text"
+        " if role in ('system', 'user', 'assistant') else ''",
+        r"'<|assistant|>\n'",
+        "[gMASK]<sop>",
+    ),
+    ("[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>"),
+)
 _TRANSCRIPT = _turns(r"role | capitalize + ': ' + text | trim + '\n'", "'Assistant:'")
 _LONE_QUESTION = "messages | length == 1 and messages[0].role == 'user' and messages[0].content is string and not tools"
 _TEXT_TO_TEXT = f"{{% if {_LONE_QUESTION} %}}{{{{ messages[0].content }}}}{{% else %}}{_TRANSCRIPT}{{% endif %}}"
@@ -108,15 +147,26 @@ def stand_in_for(family: str, vocabulary: Vocabulary) -> StandIn:
 
 def _usual_ones(family: str, vocabulary: Vocabulary) -> list[StandIn]:
     mistral = _mistral(" " if vocabulary.strips_first_space else "")  # Its byte-level vocabularies take no spaces.
+    chatml = StandIn("the usual ChatML", _CHATML, _CHATML_MARKERS)
     match family:
         case "gemma2" | "gemma3" | "gemma3_text":
             return [_GEMMA]
-        case "qwen2" | "qwen3" | "qwen3_moe" | "qwen3moe":
+        case "gemma4" | "gemma4_text":
+            return [_GEMMA_4]
+        case _ if family.startswith(("qwen2", "qwen3")):
             return [StandIn("Qwen's usual one", _CHATML, _CHATML_MARKERS)]
+        case "gpt_oss" | "gpt-oss":
+            return [_HARMONY]
+        case "granite" | "granitemoe":
+            return [_GRANITE]
+        case "glm" | "glm4" | "chatglm":
+            return [_GLM_4]
+        case "smollm3":
+            return [chatml]
         case "phi3":
             return [_PHI_3, _PHI_4]
         case "mistral" | "mixtral":
             return [mistral]
         case "llama":  # GGUF files call Mistral by this name too.
-            return [_LLAMA_3, mistral, StandIn("the usual ChatML", _CHATML, _CHATML_MARKERS)]
+            return [_LLAMA_3, mistral, chatml]
     return []

@@ -1,7 +1,7 @@
 """Turns one output's tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from loadstone.text.tidy import SpaceTidier
 from loadstone.text.tokenizer import Tokenizer
@@ -51,12 +51,13 @@ class TextStream:
         strips_space: bool = False,
         end_text: str | None = None,
         shown_ids: Collection[int] = (),
+        signs: Mapping[int, str] | None = None,
         verbatim: bool = False,
     ) -> None:
         """`end_text` is a stop string that is never part of the text. `strips_space` drops a space at the start.
 
-        `shown_ids` are special tokens that are not skipped. A `verbatim` text is just its tokens' bytes, as a grammar
-        sees them.
+        `shown_ids` are special tokens that are not skipped, and `signs` stand in the place of others. A `verbatim`
+        text is just its tokens' bytes, as a grammar sees them.
         """
         self.stopped_by: str | None = None
         self._vocabulary = tokenizer._vocabulary
@@ -64,7 +65,7 @@ class TextStream:
         self._end_text = end_text
         self._tidier = SpaceTidier() if self._vocabulary.tidies_spaces and not verbatim else None
         self._include_stop = include_stop
-        self._skip_special, self._shown_ids = skip_special_tokens, shown_ids
+        self._skip_special, self._shown_ids, self._signs = skip_special_tokens, shown_ids, signs or {}
         self._joins_added_tokens = not (skip_special_tokens or spaces_between_special_tokens or verbatim)
         self._after_added_token = False
         self._held = ""
@@ -80,7 +81,8 @@ class TextStream:
 
     def push(self, token_id: int, *, may_stop: bool = True) -> str:
         """The text that this token makes certain. Without `may_stop`, a stop string that it completes is plain text."""
-        text = self._decoded(self._next_bytes(token_id))
+        sign = self._signs.get(token_id)
+        text = self._decoded(b"", final=True) + sign if sign else self._decoded(self._next_bytes(token_id))
         return self._searched(text, may_stop) if self._searches else text
 
     def finish(self) -> str:

@@ -146,6 +146,11 @@ def end_token_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return tokenizer._vocabulary.end_ids
 
 
+def false_end_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that end no answer, even if the checkpoint lists them as ends."""
+    return tokenizer._vocabulary.false_end_ids
+
+
 def doubtful_end_ids(tokenizer: Tokenizer) -> frozenset[int]:
     """The end tokens that a model tuned for chats would have named itself."""
     return tokenizer._vocabulary.doubtful_end_ids

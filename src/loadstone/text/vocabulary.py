@@ -30,6 +30,8 @@ class Vocabulary:
     end_ids: frozenset[int]
     doubtful_end_ids: frozenset[int] = frozenset()
     """Those among the end ids that a model tuned for chats would have named itself."""
+    false_end_ids: frozenset[int] = frozenset()
+    """Tokens that end no answer, even if the checkpoint lists them as ends."""
     tidies_spaces: bool = False
     """Whether decoding takes out the spaces before punctuation and contractions."""
     _spelled: dict[int, bytes] = field(default_factory=dict, init=False, repr=False, compare=False)

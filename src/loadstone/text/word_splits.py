@@ -67,10 +67,11 @@ _NAMES = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": WordSplit(
         (_LLAMA3,), ignore_merges=True, adds_bos=True
     ),
-    "dbrx smaug-bpe": WordSplit((_LLAMA3,)),
+    "dbrx smaug-bpe chatglm-bpe": WordSplit((_LLAMA3,)),
+    "glm4 glm5": WordSplit((_LLAMA3,), ignore_merges=True),
     "qwen2 deepseek-r1-qwen": WordSplit((_QWEN2,), composes=True),
     "kormo megrez stablelm2 hunyuan": WordSplit((_QWEN2,)),
-    "qwen35": WordSplit((_QWEN35,)),  # llama.cpp's test texts for this one expect accents to stay apart.
+    "qwen35": WordSplit((_QWEN35,)),
     "seed-coder": WordSplit((_SEED_CODER,)),
     "tekken pixtral": WordSplit((_TEKKEN,), ignore_merges=True, adds_bos=True),
     "gpt-4o llama4 kanana2": WordSplit((_GPT4O,)),

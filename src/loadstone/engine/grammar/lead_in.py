@@ -30,7 +30,7 @@ class LeadIn:
 
     @classmethod
     def of(cls, reasoning: Reasoning | None) -> "LeadIn":
-        if reasoning is None:
+        if reasoning is None or reasoning.closed:
             return cls(Phase.OVER)
         phase = Phase.THINKING if reasoning.opened else Phase.UNDECIDED
         return cls(phase, reasoning.start.lstrip().encode(), reasoning.end.encode())

@@ -23,7 +23,7 @@ _LIMITS = LLParserLimits(
 )
 # Every text is matched after a space, which either the model writes or we do. Forcing would need an encoder that
 # changes no text, and would collide with banned tokens.
-_FRAME = '%llguidance {"no_forcing": true}\nstart: " " @answer'
+_FRAME = '%llguidance {"no_forcing": true}\nstart: " "'
 
 
 @dataclass
@@ -35,9 +35,10 @@ class Matcher:
     _reachable: Mask
 
     @classmethod
-    def compiled(cls, lexicon: Lexicon, grammar: str, drops_space: bool) -> "Matcher":
-        """llguidance does this without the GIL."""
-        both = json.dumps({"grammars": [{"lark_grammar": _FRAME}, {"name": "answer", "lark_grammar": grammar}]})
+    def compiled(cls, lexicon: Lexicon, grammar: str, drops_space: bool, lead: str = "") -> "Matcher":
+        """`lead` is an expression for what comes before the grammar's text. llguidance does this without the GIL."""
+        frame = f"{_FRAME} {lead} @answer"
+        both = json.dumps({"grammars": [{"lark_grammar": frame}, {"name": "answer", "lark_grammar": grammar}]})
         fresh = on_deep_stack(lambda: LLMatcher(lexicon.for_matchers, both, log_level=0, limits=_LIMITS), len(grammar))
         state = fresh.deep_copy()
         state.consume_tokens(lexicon.by_bytes(b" "))
@@ -49,7 +50,7 @@ class Matcher:
                 else "Correct or simplify it"
             )
             raise faults.refusal(f"The constraint cannot be compiled: {cause}. {fix}.")
-        return cls(lexicon, state, fresh if drops_space else None, ~lexicon.mask(_unnamed(lexicon, grammar)))
+        return cls(lexicon, state, fresh if drops_space else None, ~lexicon.mask(_unnamed(lexicon, lead + grammar)))
 
     def copy(self, at_text_start: bool = True) -> "Matcher":
         before = self._before_space.deep_copy() if self._before_space and at_text_start else None

@@ -66,7 +66,7 @@ class MessageExchange(Exchange):
         params, turn = fields.sampling_params(service), _turn(service, fields)
         self.requests, self.stream = [turn.request(params, adapter, fields.cache_salt)], fields.stream
         thinking = fields.thinking
-        if thinking and thinking.budget_tokens is not None and turn.prompt.reasoning:
+        if thinking and thinking.budget_tokens is not None and (turn.prompt.reasoning or turn.prompt.channels):
             note("thinking.budget_tokens is not enforced: only max_tokens limits the model's reasoning.")
         self._reader, self._blocks = turn.reader(), Blocks(not thinking or thinking.display != "omitted")
         self._model, self._has_started = adapter or service.model_name, False

@@ -7,6 +7,7 @@ from typing import Any
 
 from loadstone.errors import RequestError
 from loadstone.text.calls.body import NAME, Body, words_of
+from loadstone.text.calls.braced import Braced
 from loadstone.text.calls.json_bodies import JsonObject, NameThenJson
 from loadstone.text.calls.pythonic import Pythonic
 from loadstone.text.calls.tagged import Tagged
@@ -82,6 +83,10 @@ def _glm(space: str) -> CallFormat:
 
 HERMES = _each("<tool_call>\n", "\n</tool_call>")
 PHI4_MINI = _listed("<|tool_call|>", "<|/tool_call|>")
+GEMMA4 = CallFormat(Braced(), open="<|tool_call>call:", close="<tool_call|>")
+HARMONY_CALLS = "openai"
+_HARMONY = CallFormat(NameThenJson("<|channel|>commentary json<|message|>"), open="to=functions.", close="<|call|>")
+"""As templates write earlier calls. A model's own answers vary more, and text/harmony/ reads and forces those."""
 _DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
 _INVOKE = Tagged('">\n', '<parameter name="', '">', "</parameter>", "</invoke>")
 _LLAMA_JSON = CallFormat(JsonObject("parameters"), between="; ", is_bare=True, lead="<|python_tag|>")
@@ -90,6 +95,8 @@ _PYTHONIC = _listed(body=Pythonic(), is_bare=True, lead="<|python_tag|>")
 FORMATS: dict[str, tuple[CallFormat, ...]] = {
     **dict.fromkeys(("hermes", "qwen3_json", "granite4"), (HERMES,)),
     **dict.fromkeys(("qwen3_coder", "qwen3_xml", "step3p5", "granite_toolcall_parser"), (_xml("tool_call"),)),
+    "gemma4": (GEMMA4,),
+    HARMONY_CALLS: (_HARMONY,),
     "seed_oss": (_xml("seed:tool_call"),),
     "glm45": (_glm("\n"),),
     "glm47": (_glm(""),),

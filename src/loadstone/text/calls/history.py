@@ -61,7 +61,16 @@ def _fitted(messages: Sequence[Message], form: ToolForm) -> list[Message]:
         calls = list(map(fitted_call, message.get("tool_calls", ())))
         return {**message, "content": message["content"] or form.no_content, "tool_calls": calls} if calls else message
 
-    return list(map(fitted, _one_call_a_turn(messages) if form.one_call_a_turn else messages))
+    turns = list(map(fitted, _one_call_a_turn(messages) if form.one_call_a_turn else messages))
+    return list(_results_in_turns(turns)) if form.results_in_turn else turns
+
+
+def _results_in_turns(messages: Sequence[Message]) -> Iterator[Message]:
+    for turn, results in _with_results(messages):
+        pairs = list(zip(turn.get("tool_calls", ()), results, strict=False))
+        responses = [{"name": call["function"].get("name"), "response": result["content"]} for call, result in pairs]
+        yield {**turn, "tool_responses": responses} if responses else turn
+        yield from results[len(pairs) :]
 
 
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:

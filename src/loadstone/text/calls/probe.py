@@ -41,6 +41,8 @@ class ToolForm:
     """Whether it takes the tools as a key of the system message."""
     one_call_a_turn: bool = False
     arguments_as_text: bool = False
+    results_in_turn: bool = False
+    """Whether it takes results as a key of the turn that made the calls, as Gemma 4's first template does."""
     no_content: str | None = ""
     """What stands for the text of a turn that only calls."""
 
@@ -82,6 +84,7 @@ def _probed(
         tools_in_system=in_system and format in FORMATS["phi4_mini_json"],
         one_call_a_turn=probe.written([_QUESTION], 2).count(_CITY) < 2,
         arguments_as_text=probe.as_text,
+        results_in_turn="tool_responses" in template and "tool_call_id" not in template,
         no_content=probe.content,
     )
 

@@ -10,6 +10,7 @@ from loadstone.text.calls.tool import COMBINING, Schema, Tool
 ANY_TEXT = "/(?s:.*)/"
 # The spacing of templates' tojson, so that the next turn's prompt repeats the call and finds it in the cache.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_SPACED_OR_TIGHT = {**_SPACING, "item_separator": ", ?", "key_separator": ": ?"}
 _MOST_CHARS = 1 << 20
 _NARROWING = ("const", "enum", "$ref", *COMBINING)
 _ACROSS_ARGUMENTS = (
@@ -31,10 +32,20 @@ class Rules:
         return "\n".join([f"start: {start}", *self._lines, ""])
 
     def add(self, expression: str) -> str:
-        return self._define(f"part_{len(self._lines)}", expression)
+        return self.define(f"part_{len(self._lines)}", expression)
+
+    def reserve(self) -> str:
+        """The name of a rule that is defined later, and so can refer to itself."""
+        self._lines.append("")
+        return f"part_{len(self._lines) - 1}"
+
+    def define(self, name: str, expression: str) -> str:
+        self._lines.append(f"{name}: {expression}")
+        self.count(len(expression))
+        return name
 
     def terminal(self, expression: str) -> str:
-        return self._define(f"TEXT_{len(self._lines)}", expression)
+        return self.define(f"TEXT_{len(self._lines)}", expression)
 
     def fixed(self, text: str) -> str:
         pieces = filter(None, self._token.split(text))
@@ -48,49 +59,53 @@ class Rules:
         # The lexer never backs up, so the text and its end must be one terminal.
         return self.terminal(f"{free} {quoted(space + marker)}")
 
-    def arguments(self, tool: Tool) -> str:
+    def arguments(self, tool: Tool, may_be_tight: bool = False) -> str:
         # To JSON Schema an empty list of properties admits any, but it is how a function without arguments is written.
         takes_none = tool.parameters.get("properties") == {} and not tool.parameters.get("required")
         closed = {"additionalProperties": False} if takes_none else {}
-        return self._json(tool, {**closed, **tool.parameters, "type": "object"})
+        return self.json(tool, {**closed, **tool.parameters, "type": "object"}, may_be_tight)
 
     def argument(self, tool: Tool, key: str) -> str:
         """One value by itself, which models write as JSON or as Python does."""
         schema = tool.properties[key]
         if tool.types_of(key) == {"boolean"} and schema.keys().isdisjoint(_NARROWING):
             return '("true" | "false" | "True" | "False")'
-        return self._json(tool, _standing_alone(schema, tool.parameters) if isinstance(schema, Mapping) else {})
+        return self.json(tool, _standing_alone(schema, tool.parameters) if isinstance(schema, Mapping) else {})
 
     def in_order(self, tool: Tool, items: Sequence[str], separator: str = "") -> str:
         """One item for each of the tool's properties, of which those that are not required may be left out."""
+        self.require_one_by_one(tool)
+        return self.in_turn(list(zip(items, map(tool.requires, tool.properties), strict=True)), separator)
+
+    def require_one_by_one(self, tool: Tool) -> None:
         if tool.strict and (across := tool.resolved(tool.parameters).keys() & _ACROSS_ARGUMENTS):
             raise RequestError(
                 f"The tool {tool.name!r:.80} is strict, but this model writes its arguments one by one, so "
                 f"{min(across)} cannot be enforced across them. Leave that out, or set strict to false.",
                 "tools",
             )
+
+    def in_turn(self, items: Sequence[tuple[str, bool]], separator: str) -> str:
+        """Each item comes with whether it is required."""
         first = later = '""'
-        for key, item in reversed(list(zip(tool.properties, items, strict=True))):
-            present, required = self.add(f"{item} {later}"), tool.requires(key)
+        for item, required in reversed(items):
+            present = self.add(f"{item} {later}")
             first = self.add(present if required else f"{present} | {first}")
             later = self.add(f"{self.fixed(separator)} {present}" + ("" if required else f" | {later}"))
         return first
 
-    def _json(self, tool: Tool, schema: Schema) -> str:
+    def json(self, tool: Tool, schema: Schema, may_be_tight: bool = False) -> str:
         """Only a strict tool is refused for a keyword that cannot be enforced."""
-        self._count(len(json.dumps(schema)) // 8)  # Also one that is then left out has taken time to compile.
+        self.count(len(json.dumps(schema)) // 8)  # Also one that is then left out has taken time to compile.
         try:
-            rule = self._json_rule({**schema, "x-guidance": _SPACING}, not tool.strict)
+            rule = self._json_rule(
+                {**schema, "x-guidance": _SPACED_OR_TIGHT if may_be_tight else _SPACING}, not tool.strict
+            )
         except RequestError as error:
             raise RequestError(f"The tool {tool.name!r:.80} is strict. {error}", "tools") from None
         return self.add(rule)
 
-    def _define(self, name: str, expression: str) -> str:
-        self._lines.append(f"{name}: {expression}")
-        self._count(len(expression))
-        return name
-
-    def _count(self, chars: int) -> None:
+    def count(self, chars: int) -> None:
         self._chars += chars
         if self._chars > _MOST_CHARS:
             message = f"The tools make a grammar of more than {_MOST_CHARS:,} characters. Give fewer or smaller ones."

@@ -49,12 +49,16 @@ class Tool:
         """The schema, with what it refers to within the parameters."""
         if not isinstance(schema, Mapping):
             return {}
+        target = self.referred_to(schema.get("$ref"))
+        return schema if target is None else {**target, **schema}
+
+    def referred_to(self, reference: Any) -> Schema | None:
         target: Any = None
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        if isinstance(reference, str) and reference.startswith("#"):
             target = self.parameters
             for step in reference.split("/")[1:]:
                 target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, Mapping) else None
-        return {**target, **schema} if isinstance(target, Mapping) else schema
+        return target if isinstance(target, Mapping) else None
 
     def types_of(self, key: str) -> set[str]:
         """The JSON types that an argument may have. None at all if the schema does not say."""
