@@ -2,10 +2,11 @@
 #pragma once
 
 #include "matrix.h"
+#include "recurrence.h"
 
 namespace loadstone {
 
-enum class Activation { kNone, kSilu, kRelu, kGelu, kGeluTanh };
+enum class Activation { kNone, kSilu, kRelu, kGelu, kGeluTanh, kSigmoid, kClampedSwiglu };
 
 struct AttentionKernels;
 
@@ -24,10 +25,13 @@ struct Kernels {
   // out = x * scale + added, which may be null.
   void (*scale_and_add)(const float* x, float scale, const float* added, int size, float* out);
   void (*soft_cap)(const float* x, float cap, int size, float* out);
+  // out = activation(gates) * x. With `one_gate`, the first serves all.
+  void (*gate)(Activation activation, const float* x, const float* gates, bool one_gate, int size, float* out);
   // `turns` is a cosine for each pair, then a sine for each.
   void (*rotate)(const float* x, int head_size, const float* turns, int pairs, bool adjacent, float* out);
 
   const AttentionKernels& attention;
+  RecurrentKernels recurrent;
 };
 
 }  // namespace loadstone

@@ -114,7 +114,9 @@ void bind_operands(nb::module_& m) {
       .value("silu", Activation::kSilu)
       .value("relu", Activation::kRelu)
       .value("gelu", Activation::kGelu)
-      .value("gelu_tanh", Activation::kGeluTanh);
+      .value("gelu_tanh", Activation::kGeluTanh)
+      .value("sigmoid", Activation::kSigmoid)
+      .value("clamped_swiglu", Activation::kClampedSwiglu);
   nb::class_<Projection>(m, "Projection")
       .def("__init__", [](Projection* self, Matrix matrix, std::optional<Indices> order, std::optional<Vector> bias,
                           std::optional<Value> update, int site) {
@@ -135,6 +137,13 @@ void bind_operands(nb::module_& m) {
                           int head_size) {
         new (self) LayerCache{group, type, pages.data() + offset, pages.shape(1), kv_heads, head_size};
       });
+  nb::class_<RecurrentShape>(m, "RecurrentShape")
+      .def(nb::init<int, int, int, int>())
+      .def_prop_ro("head_bytes", [](const RecurrentShape& shape) { return sizeof(float) * shape.head_floats(); });
+  nb::class_<LayerStates>(m, "LayerStates")
+      .def("__init__", [](LayerStates* self, int group, Array<uint8_t> pages, size_t offset, int key_heads, RecurrentShape shape) {
+        new (self) LayerStates{group, pages.data() + offset, pages.shape(1), key_heads, shape};
+      });
 }
 
 void bind_group(nb::module_& m) {
@@ -152,13 +161,23 @@ void bind_program(nb::module_& m) {
       .def("embed", &record<Embed, Projection, bool, Value, int>, nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0)
       .def("keep_outputs", &record<KeepOutputs, Value, Value>)
       .def("take_columns", &record<TakeColumns, Value, int, Value>)
+      .def("place_columns", &record<PlaceColumns, Value, int, Value>)
+      .def("gate", &record<Gate, Value, Value, Activation, Value>)
       .def("scale_and_add", &record<ScaleAndAdd, Value, float, std::optional<Value>, Value>,
            nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("soft_cap", &record<SoftCap, Value, float, Value>)
       .def("rotate", &record<Rotate, Value, Value, int, bool, Value>)
       .def("linear", &record<Linear, Value, std::vector<Product>>)
-      .def("experts", &record<Experts, Value, Value, std::vector<Expert>, int, bool, Activation, Value, int>,
-           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0)
+      .def("experts", [](Program& p, Value x, Value scores, std::vector<Expert> experts, int active, bool normalised,
+                         Activation activation, Value out, int first, std::optional<Vector> scales) {
+        record<Experts>(p, x, scores, std::move(experts), active, normalised, activation, out, first, data_of(scales));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg("first") = 0,
+         nb::arg("scales") = nb::none())
+      .def("recur", [](Program& p, const std::vector<Value>& in, Vector filters, Vector decay_biases, Vector decay_rates,
+                       LayerStates cache, Value out) {
+        record<Recur>(p, in.at(0), in.at(1), in.at(2), in.at(3), in.at(4), filters.data(), decay_biases.data(),
+                      decay_rates.data(), cache, out);
+      })
       .def("remember", &record<Remember, Value, Value, LayerCache>)
       .def("sum", &record_collective<Sum, int, Value, std::optional<Value>, Value>,
            nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::keep_alive<1, 2>())
@@ -172,10 +191,10 @@ void bind_program(nb::module_& m) {
         record<Turns>(p, frequencies.data(), scale, out);
       })
       .def("attend", [](Program& p, Value queries, LayerCache cache, int window, float scale, float soft_cap,
-                        std::optional<Vector> biases, Value out) {
+                        std::optional<Vector> biases, Value out, std::optional<Vector> sinks) {
         const int reach = biases ? int(biases->shape(1)) / 2 - kBiasMargin : 0;
-        record<Attend>(p, queries, cache, window, scale, soft_cap, data_of(biases), reach, out);
-      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
+        record<Attend>(p, queries, cache, window, scale, soft_cap, data_of(biases), reach, out, data_of(sinks));
+      }, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg("sinks") = nb::none())
       .def("set_interrupted", [](Program& p, bool interrupted) { p.interrupted = interrupted; })
       .def_ro("seconds", &Program::seconds)
       .def("run", [](Program& p, Machine& machine, Indices token_ids, Indices positions, Indices pieces, Indices pages,

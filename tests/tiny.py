@@ -33,6 +33,25 @@ COMMON_ENCODINGS = ["F32", "F16", "BF16", "Q4_0", "Q5_0", "Q8_0", "Q2_K", "Q3_K"
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
 _DECODER_ONLY = {"intermediate_size": None, "num_key_value_heads": None}
+_HYBRID = {
+    **{
+        "head_dim": 32,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    },
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 32},
+}
+_SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 96,
+}
+_GEMMA4 = {
+    **{"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "final_logit_softcapping": 4.0},
+    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
+    **{"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE, "use_double_wide_mlp": True},
+}
 FAMILIES = {
     "llama": {},
     "qwen2": {},
@@ -43,6 +62,28 @@ FAMILIES = {
     "phi3": {"pad_token_id": 0},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "qwen2_moe": _SHARED_EXPERT,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT | {"intermediate_size": None},
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": {
+        "head_dim": 16,
+        "sliding_window": 24,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 64,
+    },
+    "smollm3": {"pad_token_id": 0, "num_hidden_layers": 4},
+    "olmo2": {},
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 2.0,
+    },
+    "starcoder2": {"sliding_window": 24},
+    "glm4": {"head_dim": 32, "pad_token_id": 0},
+    "gpt_neox": {"num_key_value_heads": None},
     "gpt2": _DECODER_ONLY,
     "opt": _DECODER_ONLY | {"ffn_dim": 160},
     "t5": dict.fromkeys(SIZES)
@@ -64,15 +105,26 @@ def network(family="llama", **settings):
     return randomised(net)
 
 
+def counts_from_one(family, name):
+    """Whether one is added to this weight before it is used."""
+    is_norm = name.endswith("norm.weight") and not name.endswith(("linear_attn.norm.weight", "ssm_norm.weight"))
+    return is_norm and family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen35"))
+
+
 def randomised(net):
     for name, weight in net.named_parameters():
         if "relative_attention_bias" in name:
             weight.normal_(0, 1)
+        elif name.endswith("A_log"):  # Some heads forget at once, and others hardly at all.
+            weight.copy_(torch.linspace(-5, 1, len(weight)))
         elif weight.ndim > 1:
             damping = 4 if name.endswith(".q.weight") else 1  # T5 does not scale its scores.
             weight.normal_(0, 1.3 / weight.shape[-1] ** 0.5 / damping)
         else:
-            weight.normal_(0.0 if name.endswith("bias") or "gemma" in net.config.model_type else 1.0, 0.3)
+            weight.normal_(0.0 if name.endswith("bias") or counts_from_one(net.config.model_type, name) else 1.0, 0.3)
+    for name, buffer in net.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
     return net
 
 
@@ -129,7 +181,7 @@ def save_gguf(net, path, encoding_of=lambda name: "F32", metadata=None, tensors=
         order = np.arange(len(weight))
         if family == "llama" and stored_name.split(".")[-2] in ("attn_q", "attn_k"):
             order = order.reshape(-1, 2, head_size(config) // 2).transpose(0, 2, 1).flatten()
-        if weight.ndim == 1 and family.startswith("gemma") and stored_name.endswith("norm.weight"):
+        if counts_from_one(family, stored_name):
             weight = weight + 1
         stays_float = weight.ndim == 1 or stored_name.endswith(("gate_inp.weight", "rel_b.weight"))
         encoding = "F32" if stays_float else encoding_of(stored_name)

@@ -25,20 +25,45 @@ INLINE Floats gelu(Floats x) {
 // (1 + tanh(y)) / 2 is the logistic function of 2y.
 INLINE Floats gelu_by_tanh(Floats x) { return x / (1.0f + exponential(-1.59576912f * (x + 0.044715f * x * x * x))); }
 
+INLINE Floats silu(Floats x) { return x / (1.0f + exponential(-x)); }
+
+INLINE Floats clamped_swiglu(Floats gate, Floats x) {
+  constexpr float kLimit = 7.0f, kSteepness = 1.702f;
+  gate = gate > kLimit ? splat(kLimit) : gate;
+  x = x > kLimit ? splat(kLimit) : x < -kLimit ? splat(-kLimit) : x;
+  return gate / (1.0f + exponential(-kSteepness * gate)) * (x + 1.0f);
+}
+
+// Calls `apply` with the function of a gate and of what it gates.
+template <class Apply>
+INLINE void with_activation(Activation activation, Apply apply) {
+  switch (activation) {
+    case Activation::kNone: return apply([](Floats gate, Floats x) { return gate * x; });
+    case Activation::kSilu: return apply([](Floats gate, Floats x) { return silu(gate) * x; });
+    case Activation::kRelu: return apply([](Floats gate, Floats x) { return (gate < 0.0f ? Floats{} : gate) * x; });
+    case Activation::kGelu: return apply([](Floats gate, Floats x) { return gelu(gate) * x; });
+    case Activation::kGeluTanh: return apply([](Floats gate, Floats x) { return gelu_by_tanh(gate) * x; });
+    case Activation::kSigmoid: return apply([](Floats gate, Floats x) { return x / (1.0f + exponential(-gate)); });
+    case Activation::kClampedSwiglu: return apply([](Floats gate, Floats x) { return clamped_swiglu(gate, x); });
+  }
+}
+
 void activate(Activation activation, float* sums, const float* gates, int tokens) {
-  const auto apply = [&](auto function) {
+  with_activation(activation, [&](auto function) {
     for (int i = 0; i < tokens * kPanelRows; i += kLanes) {
       const Floats values = load<Floats>(sums + i);
-      store(sums + i, gates ? function(load<Floats>(gates + i)) * values : function(values));
+      store(sums + i, gates ? function(load<Floats>(gates + i), values) : function(values, splat(1.0f)));
     }
-  };
-  switch (activation) {
-    case Activation::kNone: return apply([](Floats x) { return x; });
-    case Activation::kSilu: return apply([](Floats x) { return x / (1.0f + exponential(-x)); });
-    case Activation::kRelu: return apply([](Floats x) { return x < 0.0f ? Floats{} : x; });
-    case Activation::kGelu: return apply([](Floats x) { return gelu(x); });
-    case Activation::kGeluTanh: return apply([](Floats x) { return gelu_by_tanh(x); });
-  }
+  });
+}
+
+void gate(Activation activation, const float* x, const float* gates, bool one_gate, int size, float* out) {
+  with_activation(activation, [&](auto function) {
+    for (int i = 0; i < size; i += kLanes) {
+      const Floats some = one_gate ? splat(*gates) : load_some(gates + i, size - i);
+      store_some(out + i, function(some, load_some(x + i, size - i)), size - i);
+    }
+  });
 }
 
 void store_sums(const float* sums, int tokens, int rows, const float* residual, float* out, size_t stride) {

@@ -1,6 +1,7 @@
 // Attention, shared out by sequence, key-value head and block of queries; and by segment when that would be uneven.
 // Either way each row's segments are computed alike and merged in order, so the results are the same.
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/operations.h"
 
@@ -204,7 +205,12 @@ class Attention {
   }
 
   void merge(float* total, const float* next) const { machine_.kernels.attention.merge(total, next, head_size_); }
-  void finish(const Block& block, int row, float* total) const { kernels_.finish(total, head_size_, place(op_.out, block, row)); }
+
+  void finish(const Block& block, int row, float* total) const {
+    float* summary = total + padded_head_size(head_size_);
+    if (op_.sinks) summary[1] += std::exp(op_.sinks[head_of(block, row)] - summary[0]);
+    kernels_.finish(total, head_size_, place(op_.out, block, row));
+  }
 
   const Attend& op_;
   Machine& machine_;
@@ -215,9 +221,29 @@ class Attention {
   Workspace* const workspaces_;
 };
 
+// What is left of each piece among the rows whose logits are wanted, which are its last.
+std::vector<Piece> outputs_of(const Step& step) {
+  std::vector<Piece> pieces;
+  int row = 0;
+  for (Piece piece : step.pieces) {
+    const int first = row;
+    while (row < int(step.output_rows.size()) && step.output_rows[row] < piece.first_row + piece.tokens) row++;
+    piece.first_position += piece.tokens - (row - first);
+    piece.first_row = first, piece.tokens = row - first;
+    pieces.push_back(piece);
+  }
+  return pieces;
+}
+
 }  // namespace
 
-void Attend::operator()(Machine& machine, const Step& step) const { Attention(*this, machine, step).attend(); }
+void Attend::operator()(Machine& machine, const Step& step) const {
+  if (!queries.outputs_only) return Attention(*this, machine, step).attend();
+  const std::vector<Piece> pieces = outputs_of(step);
+  Step narrowed = step;
+  narrowed.pieces = pieces;
+  if (queries.rows(step)) Attention(*this, machine, narrowed).attend();
+}
 
 void Remember::operator()(Machine& machine, const Step& step) const {
   // Tokens of one page share cache lines and an anchor, so one thread stores all of them for a head.

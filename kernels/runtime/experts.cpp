@@ -30,6 +30,8 @@ void choose(const Experts& op, const float* scores, Choice* choices) {
   for (int i = 0; i < op.active; i++) of_chosen += choices[i].share = std::exp(scores[choices[i].expert] - highest) / of_all;
   if (op.normalised)
     for (int i = 0; i < op.active; i++) choices[i].share /= of_chosen;
+  if (op.scales)
+    for (int i = 0; i < op.active; i++) choices[i].share *= op.scales[choices[i].expert];
 }
 
 }  // namespace

@@ -126,6 +126,21 @@ struct TakeColumns {
   void operator()(Machine& machine, const Step& step) const;
 };
 
+struct PlaceColumns {
+  Value x;
+  int first;
+  Value out;
+  void operator()(Machine& machine, const Step& step) const;
+};
+
+// out = activation(gate) * x. A gate of one column serves all.
+struct Gate {
+  Value x, gate;
+  Activation activation;
+  Value out;
+  void operator()(Machine& machine, const Step& step) const;
+};
+
 // Normalises each `size` values of a row by themselves: the whole row, or each head.
 struct Normalise {
   Value x;
@@ -199,6 +214,7 @@ struct Experts {
   Activation activation;
   Value out;
   int first_expert;  // Among the scores, if `experts` is one rank's part. Those that it lacks add nothing.
+  const float* scales;  // For each of the scores' experts. May be null.
   void operator()(Machine& machine, const Step& step) const;
 };
 
@@ -226,6 +242,29 @@ struct Attend {
   float scale, soft_cap;
   const float* biases;  // [head][distance], with margins. May be null.
   int bias_reach;
+  Value out;
+  const float* sinks;  // For each head. May be null.
+  void operator()(Machine& machine, const Step& step) const;
+};
+
+// One layer's recurrent states in the pages of a cache group.
+struct LayerStates {
+  int group;
+  uint8_t* first_head;  // Within page 0.
+  size_t page_bytes;
+  int key_heads;
+  RecurrentShape shape;
+
+  float* head(size_t page, size_t key_head) const {
+    return reinterpret_cast<float*>(first_head + page * page_bytes) + key_head * shape.head_floats();
+  }
+};
+
+struct Recur {
+  Value queries, keys, values, strengths, decays;
+  const float* filters;  // [key head][tap][channel]
+  const float *decay_biases, *decay_rates;
+  LayerStates cache;
   Value out;
   void operator()(Machine& machine, const Step& step) const;
 };

@@ -39,6 +39,16 @@ void TakeColumns::operator()(Machine& machine, const Step& step) const {
                    [&](int row, int) { std::copy_n(x.row(row) + first, out.width, out.row(row)); });
 }
 
+void PlaceColumns::operator()(Machine& machine, const Step& step) const {
+  machine.pool.run(x.rows(step), rows_per_task(x.width), [&](int row, int) { std::copy_n(x.row(row), x.width, out.row(row) + first); });
+}
+
+void Gate::operator()(Machine& machine, const Step& step) const {
+  machine.pool.run(x.rows(step), rows_per_task(x.width), [&](int row, int) {
+    machine.kernels.gate(activation, x.row(row), gate.row(row), gate.width == 1, x.width, out.row(row));
+  });
+}
+
 void Normalise::operator()(Machine& machine, const Step& step) const {
   machine.pool.run(x.rows(step), rows_per_task(x.width), [&](int row, int) { normalise_row(machine.kernels, row, weight, bias); });
   adapt_rows(machine, step, *this);

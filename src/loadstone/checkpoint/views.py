@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,11 @@ from numpy.typing import NDArray
 from loadstone.checkpoint.tensor import StoredTensor, Tensor
 
 PIECE_BYTES = 4 << 20
+
+Strides = tuple[tuple[int, int], ...]
+"""Indices as nested loops, outermost first: how often each goes round, and how far each round moves."""
+
+_Number = TypeVar("_Number", bound=np.generic)
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,50 @@ class _Rows(Tensor):
 
     def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
         return self.source.float_rows(self.first + start, self.first + stop)
+
+
+@dataclass(frozen=True)
+class _Picked(Tensor):
+    source: Tensor
+    first: int
+    strides: Strides
+
+    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self._of(self.source.stored_rows, start, stop)
+
+    def column_order(self) -> NDArray[np.int32] | None:
+        return self.source.column_order()
+
+    @property
+    def may_be_reordered(self) -> bool:
+        return self.source.may_be_reordered
+
+    def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self._of(self.source.float_rows, start, stop)
+
+    def _of(self, read: Callable[[int, int], NDArray[_Number]], start: int, stop: int) -> NDArray[_Number]:
+        rows = self.first + indices(self.strides)[start:stop]
+        lowest, end = (int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 0)
+        return read(lowest, end)[rows - lowest]
+
+
+@dataclass(frozen=True)
+class _Reordered(Tensor):
+    source: Tensor
+    strides: Strides
+
+    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.source.stored_rows(start, stop)
+
+    def column_order(self) -> NDArray[np.int32]:
+        return np.argsort(indices(self.strides)).astype(np.int32)
+
+    @property
+    def may_be_reordered(self) -> bool:
+        return True
+
+    def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
+        return self.source.float_rows(start, stop).take(indices(self.strides), axis=1)
 
 
 @dataclass(frozen=True)
@@ -128,6 +178,31 @@ def part(tensor: Tensor, first: int, count: int) -> Tensor:
     if isinstance(tensor, Rescaled):
         return rescaled(part(tensor.directions, first, count), part(tensor.lengths, first, count))
     return _Rows(tensor.name, (count, tensor.shape[-1]), tensor.encoding, count * tensor.row_bytes, tensor, first)
+
+
+def indices(strides: Strides) -> NDArray[np.int64]:
+    found = np.zeros(1, np.int64)
+    for count, stride in strides:
+        found = np.add.outer(found, stride * np.arange(count)).ravel()
+    return found
+
+
+def picked(tensor: Tensor, first: int, strides: Strides) -> Tensor:
+    """As `part`, of rows that lie apart."""
+    count = math.prod(count for count, _ in strides)
+    if len(tensor.shape) == 1:
+        return computed(tensor.name, (count,), lambda: tensor.to_float32()[first + indices(strides)])
+    if isinstance(tensor, Adapted):
+        return adapted(picked(tensor.base, first, strides), picked(tensor.up, first, strides), tensor.down)
+    if isinstance(tensor, Rescaled):
+        return rescaled(picked(tensor.directions, first, strides), picked(tensor.lengths, first, strides))
+    shape = count, tensor.shape[-1]
+    return _Picked(tensor.name, shape, tensor.encoding, count * tensor.row_bytes, tensor, first, strides)
+
+
+def reordered(matrix: Tensor, strides: Strides) -> Tensor:
+    """Its columns in that order. They stay where they are stored, and a product reorders its input."""
+    return _Reordered(matrix.name, matrix.shape, matrix.encoding, matrix.nbytes, matrix, strides)
 
 
 def transposed(matrix: Tensor) -> Tensor:

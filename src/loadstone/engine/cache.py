@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from loadstone.cluster.lanes import PagePairs
 from loadstone.engine.pages import PagePool
@@ -10,16 +11,29 @@ from loadstone.engine.sequence import Sequence
 from loadstone.model.spec import CacheGroup
 from loadstone.model.step import NO_PAGE, PAGE_TOKENS, first_page_seen, pages_for
 
+PAGES_PER_STATE = 16
+"""A recurrent group's pages are large, and a sequence needs only its latest. So it gets one for this many of others'."""
+_MOST_STATES = 4
+"""Where a piece starts and where it ends, and two snapshots between."""
+_CHANGING_TOKENS = 8
+"""A chat's next turn may differ in a prompt's last few tokens, such as those that open its thoughts."""
 
-def most_pages_in_window(window: int, step_tokens: int) -> int:
+
+def most_pages(group: CacheGroup, step_tokens: int) -> int | None:
     """What one sequence can hold at a time: the window behind a step's tokens, and those, cut anywhere."""
-    return pages_for(window + step_tokens) + 1
+    if group.recurrence:
+        return _MOST_STATES
+    return pages_for(group.window + step_tokens) + 1 if group.window else None
 
 
 @dataclass(frozen=True)
 class _Group:
     shape: CacheGroup
     pool: PagePool
+
+    def needed(self, entries: int) -> int:
+        """The pages for so many more entries of a table."""
+        return min(entries, 1) if self.shape.recurrence else entries
 
 
 class Cache:
@@ -28,6 +42,7 @@ class Cache:
         self._groups = [_Group(*each) for each in zip(groups, pools, strict=True)]
         self._step_tokens, self._reuse_prefixes = step_tokens, reuse
         self._has_windows = any(group.window for group in groups)
+        self._has_states = any(group.recurrence for group in groups)
 
     def reusable_pages(self, sequence: Sequence) -> int:
         """The most pages that all groups can resume from. A position whose logits are needed must be computed."""
@@ -48,7 +63,7 @@ class Cache:
         """Hold the pages that the sequence needs for now, the first `reused` of them cached, or else hold none."""
         tables = [self._cached_table(group, sequence, reused) for group in self._groups]
         for group, table in zip(self._groups, tables, strict=True):
-            lacking = self._wanted(group, sequence, reused * PAGE_TOKENS) - len(table)
+            lacking = group.needed(self._wanted(group, sequence, reused * PAGE_TOKENS) - len(table))
             if lacking + sum(map(group.pool.is_idle, table)) > group.pool.free:
                 return False
         for group, table in zip(self._groups, tables, strict=True):
@@ -58,6 +73,7 @@ class Cache:
             if group.shape.of_encoder:
                 sequence.awaits_encoder = not table
         sequence.page_tables, sequence.computed, sequence.paged = tables, reused * PAGE_TOKENS, 0
+        sequence.snapshots = self._snapshots(sequence, reused) if self._has_states and self._reuse_prefixes else ()
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence) -> bool:
@@ -66,10 +82,15 @@ class Cache:
             return True
         held = self._held(sequence)
         lacking = [self._wanted(group, sequence, sequence.computed) - len(table) for group, table in held]
-        if any(pool.free < count for pool, count in zip(self.pools, lacking, strict=True)):
+        if any(group.pool.free < group.needed(count) for group, count in zip(self._groups, lacking, strict=True)):
             return False
         for (group, table), count in zip(held, lacking, strict=True):
-            table.extend(group.pool.take() for _ in range(count))
+            pool, end = group.pool, len(table) + count
+            for index in range(len(table), end):
+                is_kept = (
+                    not group.shape.recurrence or index == end - 1 or (index in sequence.snapshots and pool.free > 1)
+                )
+                table.append(pool.take() if is_kept else NO_PAGE)
         sequence.paged = PAGE_TOKENS * min(len(table) for group, table in held if not group.shape.of_encoder)
         return True
 
@@ -83,6 +104,17 @@ class Cache:
             table.extend(pool.take() for _ in range(count))
         sequence.paged = max(sequence.paged, PAGE_TOKENS * pages_for(end))
         return True
+
+    def stop_at(self, sequence: Sequence, end: int) -> None:
+        """Its next piece ends there, short of where `grow` has put the page for its recurrent state."""
+        last = pages_for(end) - 1
+        for group, table in self._held(sequence) if self._has_states else ():
+            if group.shape.recurrence and table[last] == NO_PAGE:
+                *snapshots, table[last] = (page for page in table[last:] if page != NO_PAGE)
+                for page in snapshots:
+                    group.pool.release(page)
+                del table[last + 1 :]
+                sequence.paged = min(sequence.paged, PAGE_TOKENS * len(table))
 
     def tables_up_to(self, sequence: Sequence, end: int) -> tuple[tuple[int, ...], ...]:
         pages, held = pages_for(end), zip(self._groups, sequence.page_tables, strict=True)
@@ -100,10 +132,13 @@ class Cache:
             else:
                 filled = enumerate(self.keys(sequence, start, sequence.computed), start // PAGE_TOKENS)
             for index, key in filled:
-                group.pool.publish(table[index], key)
+                if table[index] != NO_PAGE:
+                    group.pool.publish(table[index], key)
             window = group.shape.window
             for index in range(first_page_seen(start, window), first_page_seen(sequence.computed, window)):
-                if index in _ending_the_prompt(sequence, window):
+                if table[index] == NO_PAGE:
+                    continue
+                if index in (sequence.snapshots if group.shape.recurrence else _ending_the_prompt(sequence, window)):
                     group.pool.release(table[index])
                 else:
                     group.pool.leave_behind(table[index])
@@ -174,6 +209,13 @@ class Cache:
     def _found_here(self, group: _Group, sequence: Sequence, table: list[int]) -> dict[int, int]:
         pages = ((index, group.pool.find(key)) for index, key in self._full_pages(group, sequence, table))
         return {index: page for index, page in pages if page is not None}
+
+    def _snapshots(self, sequence: Sequence, reused: int) -> tuple[int, ...]:
+        """Where it resumed, where it parts from an earlier sequence, and shortly before its prompt's end."""
+        whole = [group.pool for group in self._groups if not group.shape.window]
+        keys = self.keys(sequence, reused * PAGE_TOKENS, sequence.length if whole else 0)
+        shared = sum(1 for _ in takewhile(lambda key: all(pool.find(key) is not None for pool in whole), keys))
+        return reused - 1, reused + shared - 1, (sequence.prompt_length - _CHANGING_TOKENS) // PAGE_TOKENS - 1
 
     def _cached_table(self, group: _Group, sequence: Sequence, reused: int) -> list[int]:
         first = first_page_seen(reused * PAGE_TOKENS, group.shape.window)

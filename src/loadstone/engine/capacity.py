@@ -24,6 +24,11 @@ class Window:
     page: int
     most_pages: int
     """Of one sequence."""
+    spacing: int = 1
+    """It gets one page for this many of the other groups'."""
+
+    def pages(self, context: int, pages: int) -> int:
+        return max(pages // self.spacing, min(pages_for(context), self.most_pages))
 
 
 @dataclass(frozen=True)
@@ -38,9 +43,18 @@ class Needs:
 
     def cache(self, context: int, pages: int = 0) -> int:
         """The bytes that give every group `pages`, or what one whole context needs there if that is more."""
-        whole = pages_for(context)
-        in_windows = sum(window.page * max(pages, min(whole, window.most_pages)) for window in self.windows)
-        return in_windows + (self.page - sum(window.page for window in self.windows)) * max(pages, whole)
+        in_windows = sum(window.page * window.pages(context, pages) for window in self.windows)
+        return in_windows + (self.page - sum(window.page for window in self.windows)) * max(pages, pages_for(context))
+
+    def cache_for(self, context: int, sequences: int) -> int:
+        """The most that so many can use at once."""
+        each = max([pages_for(context), *(2 * window.spacing for window in self.windows if window.spacing > 1)])
+        return self.cache(context, each * sequences)
+
+    @property
+    def mean_page(self) -> int:
+        """What one more page adds to the cache."""
+        return self.page - sum(window.page - window.page // window.spacing for window in self.windows)
 
     def spare(self, memory: int) -> int:
         """What the cache could have of it."""
@@ -68,13 +82,14 @@ def together(parts: Sequence[Needs]) -> Needs:
 @dataclass(frozen=True)
 class Capacity:
     pages: int
-    """The fewest that any cache group has."""
+    """The fewest that any group of keys and values has."""
     max_model_len: int
 
-    def pages_in_group(self, most_per_sequence: int | None) -> int:
+    def pages_in_group(self, window: Window | None) -> int:
         """A whole context always fits, so the oldest sequence can finish whatever else is waiting."""
-        whole = pages_for(self.max_model_len)
-        return max(self.pages, min(whole, most_per_sequence or whole))
+        return (
+            window.pages(self.max_model_len, self.pages) if window else max(self.pages, pages_for(self.max_model_len))
+        )
 
 
 @dataclass(frozen=True)
@@ -143,12 +158,12 @@ def shortened(shortage: str, context: int, settings: EngineSettings) -> int:
 def cache_budget(
     needs: Needs, available: int, context: int, settings: EngineSettings, share: float = SHARE_OF_SPARE_MEMORY
 ) -> int:
-    usual = needs.cache(context, _USUAL_CACHE_BYTES // needs.page)
+    usual = needs.cache(context, _USUAL_CACHE_BYTES // needs.mean_page)
     return settings.kv_cache_memory_bytes or min(usual, int(needs.spare(available) * share))
 
 
 def pages_within(budget: int, needs: Needs, context: int) -> int:
-    return bisect_right(range(budget // needs.page + 1), budget, key=lambda count: needs.cache(context, count)) - 1
+    return bisect_right(range(budget // needs.mean_page + 1), budget, key=lambda count: needs.cache(context, count)) - 1
 
 
 def _chosen_context(settings: EngineSettings) -> int | None:

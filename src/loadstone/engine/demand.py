@@ -16,7 +16,7 @@ from loadstone.cluster.placing.costs import USUAL_LOAD, Load, Work, layer_second
 from loadstone.cluster.placing.dividing import Runs, run_totals
 from loadstone.cluster.placing.placer import Offer
 from loadstone.cluster.placing.speeds import Speeds
-from loadstone.engine.cache import Cache, most_pages_in_window
+from loadstone.engine.cache import PAGES_PER_STATE, Cache, most_pages
 from loadstone.engine.capacity import SHARE_OF_SPARE_MEMORY, Capacity, Needs, Window, together
 from loadstone.engine.pages import PagePool
 from loadstone.engine.scheduler import Scheduler
@@ -99,11 +99,11 @@ class Demand:
         return new_scheduler(self.spec, self.settings, lane)
 
     def pages(self, capacity: Capacity) -> tuple[int, ...]:
-        return tuple(capacity.pages_in_group(self._most_pages(group)) for group in self.spec.cache_groups)
+        return tuple(capacity.pages_in_group(self._window(group, 0)) for group in self.spec.cache_groups)
 
-    def _most_pages(self, group: CacheGroup) -> int | None:
-        """Of one sequence."""
-        return most_pages_in_window(group.window, self.limits.tokens) if group.window else None
+    def _window(self, group: CacheGroup, page: int) -> Window | None:
+        most = most_pages(group, self.limits.tokens)
+        return Window(page, most, PAGES_PER_STATE if group.recurrence else 1) if most else None
 
     def whole(self) -> Needs:
         return self._exact(Share(range(self.layers)))
@@ -181,14 +181,14 @@ class Demand:
         return self._exact(share)
 
     def needs_of(self, stage: StageSpec, weights: int, working: int, page_bytes: Callable[[CacheGroup], int]) -> Needs:
-        windows = ((page_bytes(group), self._most_pages(group)) for group in stage.cache_groups)
+        windows = (self._window(group, page_bytes(group)) for group in stage.cache_groups)
         return Needs(
             weights=weights,
             working=working,
             page=sum(map(page_bytes, stage.cache_groups)),
             context_length=self.spec.context_length,
             context_limit=self.spec.context_limit,
-            windows=tuple(Window(page, most) for page, most in windows if most),
+            windows=tuple(filter(None, windows)),
         )
 
 

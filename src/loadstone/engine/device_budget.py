@@ -20,7 +20,7 @@ from loadstone.engine.device_refusals import device_is_short, host_is_short, ove
 from loadstone.engine.device_room import Room, is_context_chosen, taken, under_ceiling
 from loadstone.engine.dividing import Division
 from loadstone.errors import SettingsError
-from loadstone.model.step import PAGE_TOKENS, pages_for
+from loadstone.model.step import PAGE_TOKENS
 
 _SHARE_FOR_STEPS = 1 / 6
 _SIZES_OF_STEPS = ("max_num_batched_tokens", "max_num_seqs")
@@ -56,7 +56,7 @@ def plan_of(demand: Demand, division: Division, room: Room) -> tuple[Plan, str |
     if given or not room.device.is_gpu:
         cache = cache_budget(needs, budget, context, settings, share=1)
     elif not settings.is_given("gpu_memory_utilization"):  # More could only keep old prefixes.
-        cache = min(cache, needs.page * pages_for(context) * settings.max_num_seqs)
+        cache = min(cache, needs.cache_for(context, settings.max_num_seqs))
     sides, shortage = [(needs, cache, room.device.name), (on_host, on_host_cache, "the CPU")], None
     for each, room_for_cache, place in sides:
         if each.page and (wanted := each.cache(context)) > room_for_cache:

@@ -9,7 +9,6 @@ from loadstone.cluster.placement import PlacedLane, Placement, Usage
 from loadstone.cluster.placing.placer import Offer, nodes_of, posts_of
 from loadstone.engine.capacity import Capacity, Needs, cache_budget, pages_within, together
 from loadstone.engine.demand import Demand
-from loadstone.model.step import pages_for
 
 
 def needs_on(demand: Demand, placement: Placement) -> dict[Node, Needs]:
@@ -40,7 +39,7 @@ def paged(
             if settings.kv_cache_memory_bytes:
                 budget = settings.kv_cache_memory_bytes
             elif not settings.is_given("gpu_memory_utilization"):  # More could only keep old prefixes.
-                budget = min(budget, needs.page * pages_for(context) * settings.max_num_seqs)
+                budget = min(budget, needs.cache_for(context, settings.max_num_seqs))
         else:
             budget = cache_budget(needs, offers[node].memory, context, settings)
         return max(1, pages_within(int(budget * shares.get(node, 1)), needs, context))

@@ -224,6 +224,7 @@ class Scheduler:
         else:
             end = min(end, start + batch.tokens_left, sequence.next_output + batch.outputs_left)
             asks = list(map(sequence.ask_at, range(sequence.next_output, end)))
+            self.cache.stop_at(sequence, end)
         piece = self.piece(sequence, sequence.ids(start, end), start, len(asks))
         if sequence.awaits_encoder:
             prompt = tuple(sequence.encoder_tokens.tolist())

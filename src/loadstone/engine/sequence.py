@@ -39,6 +39,8 @@ class Sequence:
         self.paged = 0
         """While it has page tables, they all reach at least this many tokens."""
         self.page_keys: list[bytes] = []
+        self.snapshots: tuple[int, ...] = ()
+        """The pages of its recurrent state that are worth keeping for later sequences."""
 
     @property
     def tokens(self) -> TokenIds:

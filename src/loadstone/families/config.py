@@ -1,7 +1,8 @@
 """A checkpoint's settings as a family reads them: typed, under transformers' names, with every fault collected."""
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from loadstone.checkpoint import Checkpoint, printable
@@ -16,10 +17,18 @@ MAX_HEAD_SIZE = 512
 
 # GGUF's keys, each after "<architecture>.", for the settings that both layouts have.
 _GGUF_KEYS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
     "head_dim": "attention.key_length",
     "hidden_size": "embedding_length",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
     "intermediate_size": "feed_forward_length",
     "layer_norm_epsilon": "attention.layer_norm_epsilon",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
+    "logits_scaling": "logit_scale",
     "max_position_embeddings": "context_length",
     "moe_intermediate_size": "expert_feed_forward_length",
     "num_attention_heads": "attention.head_count",
@@ -27,10 +36,13 @@ _GGUF_KEYS = {
     "num_experts_per_tok": "expert_used_count",
     "num_hidden_layers": "block_count",
     "num_key_value_heads": "attention.head_count_kv",
+    "num_kv_shared_layers": "attention.shared_kv_layers",
     "num_local_experts": "expert_count",
     "relative_attention_num_buckets": "attention.relative_buckets_count",
+    "residual_multiplier": "residual_scale",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "rope_theta": "rope.freq_base",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
     "sliding_window": "attention.sliding_window",
 }
 
@@ -61,6 +73,8 @@ class Config:
         self.keys_read: set[str] = set()
         self.ties: dict[str, str] = {}
         """For each tensor that is not stored because it shares another's values, that other."""
+        self.leftovers: list[str] = []
+        """How the names start of tensors that these settings leave without a use."""
         self._settings = checkpoint.settings
         self._aliases: Mapping[str, str] = {}
         self._architecture = architecture
@@ -80,11 +94,22 @@ class Config:
         """Give the names that this family's config.json has for settings."""
         self._aliases = aliases
 
-    def unwrap(self, key: str) -> None:
-        """Read the text model's settings from within those of a multimodal one."""
+    def unwrap(self, key: str, tied: bool = True) -> None:
+        """Read the text model's settings from within those of a multimodal one, whose head is `tied` by default."""
         empty: dict[str, Any] = {}
         inner = self.checked(key, self.raw(key), empty, lambda value: isinstance(value, dict), "an object", empty)
-        self._settings = {**inner, "tie_word_embeddings": self._settings.get("tie_word_embeddings", True)}
+        tied = self._settings.get("tie_word_embeddings", tied or inner.get("tie_word_embeddings", False))
+        self._settings = {**inner, "tie_word_embeddings": tied}
+
+    @contextlib.contextmanager
+    def with_own(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """For a layer that has these in place of the model's."""
+        usual = self._settings
+        self._settings = {**usual, **{self.key(name): value for name, value in settings.items()}}
+        try:
+            yield
+        finally:
+            self._settings = usual
 
     def key(self, name: str) -> str:
         """The name as the checkpoint spells it."""
@@ -113,6 +138,17 @@ class Config:
             return type(value) is int and value >= 0
 
         return self.checked(self.key(name), self.raw(name), fallback, fits, "a whole number, 0 or more", 0)
+
+    def each_layer(self, name: str, depth: int, kinds: tuple[Any, ...]) -> list[Any] | None:
+        """A setting that gives one of `kinds` for each layer, or None if it is absent."""
+        if (listed := self.raw(name)) is None or not self.describes_tensors:
+            return None
+
+        def fits(value: Any) -> bool:
+            return isinstance(value, list) and len(value) == depth and all(kind in kinds for kind in value)
+
+        wanted = f"a list that gives each of the {depth} layers as {' or '.join(map(str, kinds))}"
+        return self.checked(self.key(name), listed, None, fits, wanted, [kinds[0]] * depth)
 
     def number_or_none(self, name: str) -> float | None:
         return None if self.raw(name) is None else self.number(name)

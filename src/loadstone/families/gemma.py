@@ -7,6 +7,7 @@ from loadstone.families.config import Config
 from loadstone.families.decoder import Decoder
 from loadstone.families.rotary import rotary
 from loadstone.families.rotary_settings import local_rotary_settings, rotary_settings
+from loadstone.families.scope import from_one
 from loadstone.families.windows import all_but_every, layer_windows, window_size
 from loadstone.model.spec import Attention, Block, Layer, ModelSpec, Norm
 
@@ -63,12 +64,6 @@ def _fill_in_for_ollama(config: Config) -> None:
     config.default_in_gguf(**bases, **{"rope.scaling.factor": 8.0 if is_scaled else None}, rms_norm_eps=1e-6)
 
 
-def gemma3_in_wrapper(config: Config) -> ModelSpec:
-    if not config.is_gguf:
-        config.unwrap("text_config")
-    return gemma3(config)
-
-
 def _attention(
     decoder: Decoder, index: int, window: int | None, depth_of_27b: int, head_norms: bool = False
 ) -> Attention:
@@ -77,9 +72,7 @@ def _attention(
     usual = decoder.width // decoder.heads if decoder.depth == depth_of_27b else decoder.head_size
     scalar = config.number("query_pre_attn_scalar", max(usual, 1) if config.is_gguf else None)
     plain = decoder.attention(index, window=window, input_biases=biased, output_bias=biased, head_norms=head_norms)
-    return replace(
-        plain, scale=scalar**-0.5, query_norm=_from_one(plain.query_norm), key_norm=_from_one(plain.key_norm)
-    )
+    return replace(plain, scale=scalar**-0.5, query_norm=from_one(plain.query_norm), key_norm=from_one(plain.key_norm))
 
 
 def _gemma(decoder: Decoder, attention: Callable[[int], Attention]) -> ModelSpec:
@@ -89,7 +82,7 @@ def _gemma(decoder: Decoder, attention: Callable[[int], Attention]) -> ModelSpec
 
     def layer(index: int) -> Layer:
         def norm(hf: str, gguf: str) -> Norm | None:
-            return _from_one(decoder.norm(index, hf, gguf))
+            return from_one(decoder.norm(index, hf, gguf))
 
         before = norm("input_layernorm", "attn_norm"), norm("pre_feedforward_layernorm", "ffn_norm")
         after = (
@@ -103,13 +96,6 @@ def _gemma(decoder: Decoder, attention: Callable[[int], Attention]) -> ModelSpec
     return replace(
         spec,
         embedding=replace(spec.embedding, scale=decoder.width**0.5),
-        final_norm=_from_one(spec.final_norm),
+        final_norm=from_one(spec.final_norm),
         head=replace(spec.head, soft_cap=config.number_or_none("final_logit_softcapping")),
     )
-
-
-def _from_one(norm: Norm | None) -> Norm | None:
-    """Hugging Face folders hold a norm's weight less one. GGUF's converter adds the one back."""
-    if not (norm and norm.weight):
-        return norm
-    return replace(norm, weight=replace(norm.weight, hf=replace(norm.weight.hf, plus=1.0)))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from loadstone.families.config import MAX_LAYERS, Config
-from loadstone.families.scope import Caches, Scope, size_of_heads, vocabulary_rows
+from loadstone.families.scope import Caches, Scope, in_hf, size_of_heads, vocabulary_rows
 from loadstone.model.spec import Attention, Block, Embedding, FeedForward, Head, Layer, Linear, ModelSpec
 
 
@@ -58,4 +58,4 @@ def gpt2(config: Config) -> ModelSpec:
 
 
 def _conv1d(linear: Linear) -> Linear:
-    return replace(linear, weight=replace(linear.weight, hf=replace(linear.weight.hf, transposed=True)))
+    return replace(linear, weight=in_hf(linear.weight, transposed=True))

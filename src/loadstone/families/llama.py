@@ -1,11 +1,9 @@
 """Llama 1 to 3, and the many models that are published in its shape."""
 
-from dataclasses import replace
-
 from loadstone.families.config import Config
 from loadstone.families.decoder import Decoder
 from loadstone.families.mistral import mixtral_experts
-from loadstone.families.rotary_settings import rotary_settings
+from loadstone.families.rotary_settings import llama_rotary_settings
 from loadstone.families.windows import window_size
 from loadstone.model.spec import Layer, ModelSpec
 
@@ -21,8 +19,7 @@ def llama(config: Config) -> ModelSpec:
         max_position_embeddings=2048,
         rms_norm_eps=1e-6,
     )
-    # GGUF's converter reorders Llama's query and key rows so that rotary pairs are neighbours.
-    decoder = Decoder(config, replace(rotary_settings(config), adjacent=config.is_gguf))
+    decoder = Decoder(config, llama_rotary_settings(config))
     attention_bias, mlp_bias = config.flag("attention_bias"), config.flag("mlp_bias")
     window = window_size(config) if config.is_gguf else None
     has_experts = config.is_gguf and any([config.raw("num_local_experts"), config.raw("num_experts_per_tok")])

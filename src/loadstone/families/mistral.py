@@ -15,7 +15,7 @@ _DEFAULTS = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
-_EXPERTS = ExpertNames("block_sparse_moe", gate="w1", up="w3", down="w2")
+_EXPERTS = ExpertNames("block_sparse_moe.experts", "block_sparse_moe.gate", ("w1", "w3", "w2"))
 
 
 def mistral(config: Config) -> ModelSpec:
@@ -33,4 +33,4 @@ def mixtral(config: Config) -> ModelSpec:
 
 
 def mixtral_experts(decoder: Decoder, index: int) -> Experts:
-    return experts(decoder, index, _EXPERTS, decoder.config.size("intermediate_size"), normalised=True)
+    return experts(decoder, index, decoder.config.size("intermediate_size"), normalised=True, names=_EXPERTS)

@@ -12,10 +12,13 @@ logger = logging.getLogger(__name__)
 
 # What torch.compile, activation checkpointing and FSDP put into names, at any depth.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
-_PREFIXES = re.compile(r"((module|model|base_model|pretrained_model|language_model|transformer)\.)*")
-_VISION = ("vision_tower.", "vision_model.", "multi_modal_projector.", "v.", "mm.")
+_PREFIXES = re.compile(r"((module|model|base_model|pretrained_model|language_model|transformer|gpt_neox)\.)*")
+_VISION = (
+    *("vision_tower.", "vision_model.", "visual.", "embed_vision.", "multi_modal_projector.", "v.", "mm."),
+    *("audio_tower.", "embed_audio.", "a."),
+)
 # Buffers that older transformers saved, and that are computed from the settings.
-_ROTARY_BUFFERS = r".*rotary_emb(_local)?\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"
+ROTARY_BUFFERS = r".*rotary_emb(_local)?\.(inv_freq|original_inv_freq|cos_cached|sin_cached)"
 
 
 @dataclass(frozen=True)
@@ -24,18 +27,20 @@ class Naming:
     """What transformers puts before every name but the head's."""
     tops: tuple[str, ...]
     """How those names can go on."""
-    leftovers: str = _ROTARY_BUFFERS
+    leftovers: str = ROTARY_BUFFERS
     """A pattern for the tensors that may be stored and need not be used."""
     has_vision: bool = False
+    head: str = "lm_head."
+    """What its files may call the head."""
 
     def canonical(self, name: str) -> str | None:
-        """None for a part of a vision tower. A name that is not recognised stays as it is."""
+        """None for a part of a vision or audio tower. A name that is not recognised stays as it is."""
         bare = _PREFIXES.sub("", _WRAPPERS.sub("", name) if "_mod" in name else name, count=1)
         if bare.startswith(self.tops):
             return self.root + bare
         if self.has_vision and bare.startswith(_VISION):
             return None
-        return bare if bare.startswith("lm_head.") else name
+        return "lm_head." + bare.partition(".")[2] if bare.startswith(("lm_head.", self.head)) else name
 
 
 def without_vision(tensors: Mapping[str, Tensor], naming: Naming) -> Mapping[str, Tensor]:
@@ -43,7 +48,10 @@ def without_vision(tensors: Mapping[str, Tensor], naming: Naming) -> Mapping[str
         return tensors
     kept = {name: each for name, each in tensors.items() if naming.canonical(name) is not None}
     if len(kept) < len(tensors):
-        logger.info("Skipping the %d tensors of the vision tower: only text is served.", len(tensors) - len(kept))
+        logger.info(
+            "Images and sound are not served, so the %d tensors of the vision tower and its like are skipped.",
+            len(tensors) - len(kept),
+        )
     return kept
 
 

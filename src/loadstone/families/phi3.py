@@ -27,13 +27,11 @@ def phi3(config: Config) -> ModelSpec:
 
     def layer(index: int) -> Layer:
         at = decoder.scope(index)
-        attention, feed_forward = decoder.attention(index, window=window), decoder.feed_forward(index)
+        attention = decoder.attention(index, window=window)
         apart = at.has(at.weight("", "attn_q.weight"))
         inputs = [attention.query, attention.key, attention.value]
         query, key, value = at.fused("self_attn.qkv_proj", "" if apart else "attn_qkv", inputs)
-        halves = [at.linear("", "", config.size("intermediate_size"), decoder.width)] * 2
-        gate, up = at.fused("mlp.gate_up_proj", "ffn_up", halves)
         attention = replace(attention, query=query, key=key, value=value)
-        return decoder.layer(index, attention, replace(feed_forward, gate=gate, up=up))
+        return decoder.layer(index, attention, decoder.fused_feed_forward(index))
 
     return decoder.model(layer)

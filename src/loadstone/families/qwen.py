@@ -1,10 +1,11 @@
 """Qwen2, Qwen2.5 and Qwen3, dense and with experts."""
 
+from collections.abc import Callable
 from typing import Any
 
 from loadstone.families.config import Config
 from loadstone.families.decoder import Decoder
-from loadstone.families.experts import ExpertNames, experts
+from loadstone.families.experts import experts, shared_expert
 from loadstone.families.windows import layer_windows, window_size
 from loadstone.model.spec import Attention, Layer, ModelSpec
 
@@ -19,7 +20,6 @@ _DEFAULTS = {
     "rms_norm_eps": 1e-6,
     "sliding_window": 4096,
 }
-_EXPERTS = ExpertNames("mlp", gate="gate_proj", up="up_proj", down="down_proj")
 
 
 def qwen2(config: Config) -> ModelSpec:
@@ -46,21 +46,47 @@ def qwen3(config: Config) -> ModelSpec:
 def qwen3_moe(config: Config) -> ModelSpec:
     sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24, "num_key_value_heads": 4}
     config.default_to(**_DEFAULTS | sizes, moe_intermediate_size=768, num_local_experts=128, num_experts_per_tok=8)
-    config.spell(num_local_experts="num_experts")
     decoder, window = Decoder(config), _window(config)
-    step, normalised = config.size("decoder_sparse_step", 1), config.flag("norm_topk_prob", config.is_gguf)
-    none: list[Any] = []
-    dense = config.checked("mlp_only_layers", config.raw("mlp_only_layers"), none, _is_list, "a list", none)
-    config.raw("intermediate_size")  # GGUF has it even where no layer is dense.
+    has_experts, normalised = _layers_with_experts(config), config.flag("norm_topk_prob", config.is_gguf)
 
     def layer(index: int) -> Layer:
         attention = _normed_attention(decoder, index, window)
-        if index in dense or (index + 1) % step or config.raw("num_local_experts") == 0:
+        if not has_experts(index):
             return decoder.layer(index, attention, decoder.feed_forward(index))
-        inner = config.size("moe_intermediate_size")
-        return decoder.layer(index, attention, experts(decoder, index, _EXPERTS, inner, normalised))
+        return decoder.layer(
+            index, attention, experts(decoder, index, config.size("moe_intermediate_size"), normalised)
+        )
 
     return decoder.model(layer)
+
+
+def qwen2_moe(config: Config) -> ModelSpec:
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24, "moe_intermediate_size": 1408}
+    sizes |= {"num_attention_heads": 16, "num_key_value_heads": 16, "shared_expert_intermediate_size": 5632}
+    config.default_to(**_DEFAULTS | sizes, num_local_experts=60, num_experts_per_tok=4)
+    decoder, has_experts, last = Decoder(config), _layers_with_experts(config), config.count("max_window_layers", 28)
+    windows = layer_windows(config, decoder.depth, _window(config), lambda index: index % 2 == 0 and index < last)
+    dense, normalised = config.size("intermediate_size"), config.flag("norm_topk_prob")
+    inner = config.size("moe_intermediate_size", max(1, dense // config.size("num_experts_per_tok")))
+    shared = config.size("shared_expert_intermediate_size", dense)
+
+    def layer(index: int) -> Layer:
+        attention = decoder.attention(index, window=windows[index], input_biases=config.flag("qkv_bias", True))
+        if not has_experts(index):
+            return decoder.layer(index, attention, decoder.feed_forward(index))
+        bodies = experts(decoder, index, inner, normalised), shared_expert(decoder, index, shared)
+        return decoder.layer(index, attention, *bodies)
+
+    return decoder.model(layer)
+
+
+def _layers_with_experts(config: Config) -> Callable[[int], bool]:
+    config.spell(num_local_experts="num_experts")
+    none: list[Any] = []
+    dense = config.checked("mlp_only_layers", config.raw("mlp_only_layers"), none, _is_list, "a list", none)
+    step = config.size("decoder_sparse_step", 1)
+    config.raw("intermediate_size")  # GGUF has it even where no layer is dense.
+    return lambda index: index not in dense and (index + 1) % step == 0 and config.raw("num_local_experts") != 0
 
 
 def _normed_attention(decoder: Decoder, index: int, window: int | None) -> Attention:

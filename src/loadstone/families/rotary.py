@@ -46,7 +46,7 @@ def rotary(config: Config, settings: RotarySettings, head_size: int) -> tuple[Ro
     if theta <= 1:
         config.invalid(f"The setting {config.key('rope_theta')} is {theta}, and must be above 1.")
         theta = 10000.0
-    turning = _turning_values(config, settings, head_size)
+    turning = head_size if kind == "proportional" else _turning_values(config, settings, head_size)
     frequencies, scale = theta ** -(np.arange(0, turning, 2) / turning), 1.0
 
     if isinstance(kind, str) and kind in _SCALINGS:
@@ -65,7 +65,8 @@ def rotary(config: Config, settings: RotarySettings, head_size: int) -> tuple[Ro
     # Some linearly scaled models give their length before scaling, and some after it, so only the user can know.
     limit = max(context, int(context * scaling.number("factor"))) if kind == "linear" else context
 
-    table = Rotary(_divided(config, frequencies, "rope_freqs.weight", optional=True), scale, settings.adjacent)
+    divisors = "rope_freqs.weight" if settings.takes_divisors else ""
+    table = Rotary(_divided(config, frequencies, divisors, optional=True), scale, settings.adjacent)
     return (_with_two_lengths(table, frequencies, scaling) if kind == "longrope" else table), context, limit
 
 
@@ -141,6 +142,12 @@ def _linear(frequencies: Radians, scaling: _Scaling, theta: float) -> tuple[Radi
     return frequencies / scaling.number("factor"), 1.0
 
 
+def _proportional(frequencies: Radians, scaling: _Scaling, theta: float) -> tuple[Radians, float]:
+    """The whole head is paired, and the slower pairs stand still."""
+    turning = int(scaling.number("partial_rotary_factor", 1.0) * len(frequencies))
+    return frequencies * (np.arange(len(frequencies)) < turning) / scaling.number("factor", 1.0), 1.0
+
+
 def _llama3(frequencies: Radians, scaling: _Scaling, theta: float) -> tuple[Radians, float]:
     turns = frequencies * scaling.number("original_max_position_embeddings") / (2 * math.pi)
     low, high = scaling.number("low_freq_factor"), scaling.number("high_freq_factor")
@@ -180,6 +187,7 @@ _SCALINGS = {
     "linear": _Kind(_linear, {"factor"}),
     "llama3": _Kind(_llama3, {"factor", "low_freq_factor", "high_freq_factor"}),
     "longrope": _Kind(_longrope, {"factor", "attention_factor", "short_factor", "long_factor"}),
+    "proportional": _Kind(_proportional, {"factor"}),
     "yarn": _Kind(
         _yarn, {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"}
     ),

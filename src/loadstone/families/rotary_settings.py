@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from loadstone.families.config import Config
@@ -21,6 +21,10 @@ class RotarySettings:
     adjacent: bool = False
     may_be_partial: bool = False
     """Whether the family lets only part of each head turn."""
+    is_paired_anew: bool = False
+    """Whether pairs are adjacent only because GGUF's converter has reordered the rows."""
+    takes_divisors: bool = True
+    """Whether a GGUF's rope_freqs.weight is for this table."""
 
 
 def rotary_settings(config: Config, layers: str | None = None) -> RotarySettings:
@@ -38,10 +42,14 @@ def rotary_settings(config: Config, layers: str | None = None) -> RotarySettings
     return _named(values)
 
 
+def llama_rotary_settings(config: Config) -> RotarySettings:
+    return replace(rotary_settings(config), adjacent=config.is_gguf, is_paired_anew=config.is_gguf)
+
+
 def local_rotary_settings(config: Config) -> RotarySettings:
     """For sliding layers that have a base of their own, and that the model's scaling passes by."""
     if config.is_gguf:
-        return RotarySettings(None, {"rope_theta": config.raw("rope.freq_base_swa")})
+        return RotarySettings(None, {"rope_theta": config.raw("rope.freq_base_swa")}, takes_divisors=False)
     return _named({"rope_theta": config.raw("rope_local_base_freq"), **_newer(config, "sliding_attention")})
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, overload
 
 from loadstone.checkpoint.encodings import GROUPED_TYPES
 from loadstone.checkpoint.views import unadapted
 from loadstone.errors import Problem
 from loadstone.families.config import MAX_HEAD_SIZE, Config
-from loadstone.model.spec import CacheGroup, CacheSlot, Linear, Norm, Source, Weight
+from loadstone.model.spec import CacheGroup, CacheSlot, Linear, Norm, Recurrence, Source, Weight
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Scope:
         whole = self.linear(hf, gguf, total, linears[0].weight.shape[1], biased)
 
         def within(part: Weight, stored: Weight) -> Weight:
-            in_hf, in_gguf = (Source(source.name, stored.shape, first) for source in (stored.hf, stored.gguf))
-            return Weight(in_hf if hf else part.hf, in_gguf if gguf else part.gguf, part.shape)
+            of_hf, of_gguf = (Source(source.name, stored.shape, first) for source in (stored.hf, stored.gguf))
+            return Weight(of_hf if hf else part.hf, of_gguf if gguf else part.gguf, part.shape)
 
         for linear in linears:
             bias = linear.bias
@@ -82,6 +83,38 @@ class Scope:
         return table, Linear(replace(head.weight, if_missing=untied))
 
 
+def in_hf(weight: Weight, **changes: Any) -> Weight:
+    return replace(weight, hf=replace(weight.hf, **changes))
+
+
+def in_gguf(weight: Weight, **changes: Any) -> Weight:
+    return replace(weight, gguf=replace(weight.gguf, **changes))
+
+
+@overload
+def from_one(norm: Norm) -> Norm: ...
+@overload
+def from_one(norm: None) -> None: ...
+def from_one(norm: Norm | None) -> Norm | None:
+    """For a norm whose weight Hugging Face folders hold less one. GGUF's converter adds the one back."""
+    return replace(norm, weight=in_hf(norm.weight, plus=1.0)) if norm and norm.weight else norm
+
+
+def taking_turns(linear: Linear, parts: int, run: int) -> list[Linear]:
+    """So many linears, which are stored as this one with `run` rows of each in turn."""
+
+    def own(weight: Weight, part: int) -> Weight:
+        rows = weight.shape[0] // parts
+        strides = ((rows // run, parts * run), (run, 1))
+        hf, gguf = (
+            replace(each, whole=each.whole or weight.shape, first_row=each.first_row + part * run, row_strides=strides)
+            for each in (weight.hf, weight.gguf)
+        )
+        return Weight(hf, gguf, (rows, *weight.shape[1:]))
+
+    return [Linear(own(linear.weight, part), linear.bias and own(linear.bias, part)) for part in range(parts)]
+
+
 def vocabulary_rows(config: Config) -> int:
     table = config.tensors.get("token_embd.weight")
     return config.size("vocab_size", (table.rows if table and table.rows else 1) if config.is_gguf else None)
@@ -101,7 +134,12 @@ class Caches:
         self._layers: dict[CacheGroup, int] = {}
 
     def slot(self, kv_heads: int, head_size: int, window: int | None = None, of_encoder: bool = False) -> CacheSlot:
-        kind = CacheGroup(0, kv_heads, head_size, window, of_encoder)
+        return self._slot(CacheGroup(0, kv_heads, head_size, window, of_encoder))
+
+    def recurrent_slot(self, key_heads: int, head_size: int, recurrence: Recurrence) -> CacheSlot:
+        return self._slot(CacheGroup(0, key_heads, head_size, window=2, recurrence=recurrence))
+
+    def _slot(self, kind: CacheGroup) -> CacheSlot:
         self._layers[kind] = self._layers.get(kind, 0) + 1
         return CacheSlot(list(self._layers).index(kind), self._layers[kind] - 1)
 

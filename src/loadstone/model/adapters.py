@@ -116,9 +116,11 @@ class AdapterBase:
     def _fixed(self) -> list[tuple[list[Weight], str, str]]:
         """The weights that are no site's, why, and what to do with an adapter that changes them."""
         tables = [bias.table for bias in parts_of(self.spec, PositionBias)]
+        covered = {*tables, *parts_of((tuple(self._sites), self._experts), Weight)}
         return [
             (list(parts_of(self._experts, Weight)), "Loadstone cannot apply one to an expert", _MERGE),
             (tables, "all requests share one table of position biases", _ALONE),
+            ([each for each in self.spec.weights if each not in covered], "all requests share those", _ALONE),
         ]
 
     @property
@@ -128,8 +130,7 @@ class AdapterBase:
     @cached_property
     def _turned(self) -> dict[Site, int]:
         """The products whose rows GGUF's converter has reordered, each with its size of heads."""
-        attentions = (body for body in self.spec.bodies if isinstance(body, Attention) and self.layout == "gguf")
-        turned = (each for each in attentions if each.rotary and each.rotary.adjacent)
+        turned = (body for body in self.spec.bodies if isinstance(body, Attention) and body.is_paired_anew)
         return {linear: each.head_size for each in turned for linear in (each.query, each.key)}
 
 
@@ -141,7 +142,7 @@ class _StandIn(Tensor):
 def _lookups(spec: ModelSpec) -> Iterator[Lookup]:
     for embedding, of_encoder in ((spec.embedding, False), (spec.encoder.embedding if spec.encoder else None, True)):
         if embedding:
-            yield from (Lookup(table, of_encoder) for table in (embedding.table, embedding.positions) if table)
+            yield from (Lookup(table, of_encoder) for table in embedding.tables)
 
 
 def _turned(change: Change, head_size: int) -> Change:

@@ -8,11 +8,12 @@ from loadstone.checkpoint.columns import columns
 from loadstone.checkpoint.views import computed, part
 from loadstone.errors import SettingsError
 from loadstone.model.adapters import Change, Changes, Lookup, Site
+from loadstone.model.carrying import carried_into, without_lenders
 from loadstone.model.portions import counted_from, overlap
 from loadstone.model.ranks import Rank, most_ranks
 from loadstone.model.regions import Region, regions_of
 from loadstone.model.share import Share, layer_count
-from loadstone.model.spec import Attention, Block, Linear, ModelSpec, Norm, PositionBias, Slice, Weight, parts_of
+from loadstone.model.spec import Block, Linear, Mixer, ModelSpec, Norm, PositionBias, Slice, Weight, parts_of
 from loadstone.model.stage import Stack, StageSpec, as_stage
 
 __all__ = ["Part", "cut", "most_ranks"]
@@ -32,8 +33,7 @@ class Part:
             if change := products.get(_whole(linear.weight)):
                 own[linear] = self._cut(change, linear.weight)
         for stack, of_encoder in ((self.spec.encoder, True), (self.spec.decoder, False)):
-            tables = (stack.embedding.table, stack.embedding.positions) if stack and stack.embedding else ()
-            for table in filter(None, tables):
+            for table in stack.embedding.tables if stack and stack.embedding else ():
                 if change := changes.get(Lookup(_whole(table), of_encoder)):
                     own[Lookup(table, of_encoder)] = self._cut(change, table)
         return {site: change for site, change in own.items() if change.tensors}
@@ -86,6 +86,9 @@ def _stage(spec: ModelSpec, share: Share) -> StageSpec:
     own = counted_from(len(whole.encoder.layers) if whole.encoder else 0, share.layers)
     encoder = whole.encoder and _stack(whole.encoder, share.layers, regions)
     decoder = whole.decoder and _stack(whole.decoder, own, regions)
+    if decoder and own.stop > 0:
+        takes, gives = (carried_into(spec, layer) for layer in (own.start, own.stop))
+        decoder = replace(decoder, layers=without_lenders(decoder.layers), takes=takes, gives=gives)
     stage = replace(
         whole,
         encoder=encoder,
@@ -94,7 +97,7 @@ def _stage(spec: ModelSpec, share: Share) -> StageSpec:
         regions=regions,
     )
     # Counted from the slots, since an encoder's layers need one to work in even where they keep nothing.
-    slots = [body.cache for body in stage.bodies if isinstance(body, Attention)]
+    slots = [body.cache for body in stage.bodies if isinstance(body, Mixer)]
     groups = (
         replace(
             group,
@@ -108,7 +111,7 @@ def _stage(spec: ModelSpec, share: Share) -> StageSpec:
 
 def _stack(stack: Stack, own: range, regions: tuple[Region, ...]) -> Stack:
     def renumbered(block: Block) -> Block:
-        if not isinstance(block.body, Attention):
+        if not isinstance(block.body, Mixer):
             return block
         slot = block.body.cache
         slot = replace(slot, layer=slot.layer - regions[slot.group].layers.start)

@@ -14,8 +14,11 @@ from loadstone.model.share import Share
 from loadstone.model.spec import (
     Attention,
     Block,
+    Body,
+    Embedding,
     Experts,
     FeedForward,
+    GatedDelta,
     Gather,
     Linear,
     ModelSpec,
@@ -30,12 +33,14 @@ _PANEL_ROWS = 32  # A matrix is padded to a multiple of this.
 
 
 def most_ranks(spec: ModelSpec) -> int:
-    """Each needs a query head, and a row of every matrix that is cut."""
+    """Each needs a query head, a key head of a recurrent layer, and a row of every matrix that is cut."""
 
-    def most(body: Attention | FeedForward | Experts) -> int:
+    def most(body: Body) -> int:
         match body:
             case Attention():
                 return min(body.query.weight.shape[0] // body.head_size, body.output.weight.shape[0])
+            case GatedDelta():
+                return min(body.key.weight.shape[0] // body.head_size, body.output.weight.shape[0])
             case FeedForward():
                 return min(body.down.weight.shape)
             case Experts():
@@ -56,19 +61,23 @@ class Rank:
         return replace(stage, encoder=encoder, decoder=decoder, head=head)
 
     def _stack(self, stack: Stack) -> Stack:
-        if embedding := stack.embedding:
-            rows = self._row_portions(embedding.table.shape[0])[self._rank]
-            embedding = replace(embedding, table=_slice(embedding.table, 0, rows))
         layers = []
         for layer in stack.layers:
             layers.append(tuple(map(self._block, layer)))
             self._turn += 1
-        return replace(stack, embedding=embedding, layers=tuple(layers))
+        return replace(stack, embedding=stack.embedding and self._embedding(stack.embedding), layers=tuple(layers))
+
+    def _embedding(self, embedding: Embedding) -> Embedding:
+        rows, inputs = self._row_portions(embedding.table.shape[0])[self._rank], embedding.layer_inputs
+        inputs = inputs and replace(inputs, embedding=self._embedding(inputs.embedding))
+        return replace(embedding, table=_slice(embedding.table, 0, rows), layer_inputs=inputs)
 
     def _block(self, block: Block) -> Block:
         match block.body:
             case Attention():
                 return replace(block, body=self._attention(block.body))
+            case GatedDelta():
+                return replace(block, body=self._gated_delta(block.body))
             case FeedForward():
                 shares = self._inner_portions([block.body]) or self._row_portions(block.body.up.weight.shape[0])
                 return replace(block, body=self._feed_forward(block.body, shares))
@@ -93,6 +102,28 @@ class Rank:
             position_bias=bias and replace(bias, table=_slice(bias.table, 1, queries[self._rank])),
             query_columns=query_columns,
             key_columns=key_columns,
+            gate=attention.gate and _rows(attention.gate, times(queries[self._rank], size)),
+            sinks=attention.sinks and _slice(attention.sinks, 0, queries[self._rank]),
+        )
+
+    def _gated_delta(self, body: GatedDelta) -> GatedDelta:
+        """Every weight but the norm's has equally many rows for each key head."""
+        heads = body.key.weight.shape[0] // body.head_size
+        shares = kv_portions(heads, self._ranks)
+
+        def own(weight: Weight) -> range:
+            return times(shares[self._rank], weight.shape[0] // heads)
+
+        query, key, value, gate, strength, decay = (_rows(linear, own(linear.weight)) for linear in body.inputs)
+        bias, rates, *filters = (_slice(it, 0, own(it)) for it in (body.decay_bias, body.decay_rates, *body.filters))
+        output = self._closing(body.output, [times(each, body.value.weight.shape[0] // heads) for each in shares])
+        return GatedDelta(
+            *(query, key, value, gate, strength, decay, bias, rates),
+            filters=(filters[0], filters[1], filters[2]),
+            norm=body.norm,
+            output=output,
+            head_size=body.head_size,
+            cache=body.cache,
         )
 
     def _heads(self, linear: Linear, norm: Norm | None, own: range, size: int) -> tuple[Linear, range | None]:
@@ -104,7 +135,8 @@ class Rank:
     def _feed_forward(self, body: FeedForward, shares: Sequence[range]) -> FeedForward:
         own = shares[self._rank]
         gate, up = body.gate and _rows(body.gate, own), _rows(body.up, own)
-        return replace(body, gate=gate, up=up, down=self._closing(body.down, shares))
+        inputs = body.layer_inputs and body.layer_inputs[own.start : own.stop]
+        return replace(body, gate=gate, up=up, down=self._closing(body.down, shares), layer_inputs=inputs)
 
     def _experts(self, body: Experts) -> Experts:
         """Experts that cannot be cut by columns are shared out whole, since they have no input in common to gather."""

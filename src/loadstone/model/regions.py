@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from loadstone.model.portions import counted_from, kv_portions, overlap
 from loadstone.model.share import Share
-from loadstone.model.spec import Attention, ModelSpec
+from loadstone.model.spec import Attention, Mixer, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Region:
         return Region(self.group, overlap(self.layers, other.layers), overlap(self.kv_heads, other.kv_heads))
 
 
-def regions_of(spec: ModelSpec, share: Share) -> tuple[Region, ...]:
+def regions_of(spec: ModelSpec, share: Share, borrowed: bool = True) -> tuple[Region, ...]:
     """What a share keeps of each cache group from step to step. An encoder's own layers keep nothing."""
     own = counted_from(len(spec.encoder.layers) if spec.encoder else 0, share.layers)
     bodies = (block.body for index, layer in enumerate(spec.layers) if index in own for block in layer)
-    slots = [body.cache for body in bodies if isinstance(body, Attention)]
+    slots = [body.cache for body in bodies if isinstance(body, Mixer) and (borrowed or not _borrows(body))]
 
     def layers(group: int) -> range:
         used = [slot.layer for slot in slots if slot.group == group]
@@ -44,9 +44,13 @@ def routes(spec: ModelSpec, sources: Sequence[Share], target: Share) -> list[tup
     wanted = regions_of(spec, target)
     givers: dict[Region, int] = {}
     for index, source in enumerate(sources):
-        for held in regions_of(spec, source):
+        for held in regions_of(spec, source, borrowed=False):
             if (region := held.within(wanted[held.group])).size:
                 givers.setdefault(region, index)
     if sum(region.size for region in givers) != sum(region.size for region in wanted):
         raise ValueError("the sources are not one whole model")
     return [(index, region) for region, index in givers.items()]
+
+
+def _borrows(body: Mixer) -> bool:
+    return isinstance(body, Attention) and body.sharing is not None and body.sharing.role != "lends"

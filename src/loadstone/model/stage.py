@@ -4,19 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from loadstone.model.regions import Region
-from loadstone.model.spec import (
-    Attention,
-    CacheGroup,
-    Embedding,
-    Experts,
-    FeedForward,
-    Head,
-    Layer,
-    ModelSpec,
-    Norm,
-    Weight,
-    parts_of,
-)
+from loadstone.model.spec import Body, CacheGroup, Embedding, Head, Layer, ModelSpec, Norm, Weight, parts_of
+
+LAYER_INPUTS = "layer inputs"
+
+Carried = tuple[tuple[str, int], ...]
+"""The names and widths of what later layers need beside the hidden states: LAYER_INPUTS, and lenders' inputs."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +20,9 @@ class Stack:
     """Without one, the stage before hands on the hidden states."""
     layers: tuple[Layer, ...]
     final_norm: Norm | None
+    takes: Carried = ()
+    gives: Carried = ()
+    """Between stages, these are more columns of the hidden states."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,21 @@ class StageSpec:
     vocab_size: int
 
     @property
-    def bodies(self) -> list[Attention | FeedForward | Experts]:
+    def taken_width(self) -> int:
+        """Of what the stage before hands on."""
+        return self.width + sum(width for _, width in (self.decoder.takes if self.decoder else ()))
+
+    @property
+    def carried_width(self) -> int:
+        """Of all that a pass holds on to beside the hidden states, at most."""
+        if not (stack := self.decoder):
+            return 0
+        inputs = stack.embedding and stack.embedding.layer_inputs
+        held = dict(stack.takes + stack.gives) | ({LAYER_INPUTS: inputs.embedding.table.shape[1]} if inputs else {})
+        return sum(held.values())
+
+    @property
+    def bodies(self) -> list[Body]:
         stacks = (stack for stack in (self.encoder, self.decoder) if stack)
         return [block.body for stack in stacks for layer in stack.layers for block in layer]
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 PAGE_TOKENS = 32
 NO_PAGE = -1
-"""Stands in a page table for a page that has fallen behind its group's window."""
+"""Stands in a page table for a page that has fallen behind its group's window, or of a state that is not kept."""
 
 
 def pages_for(tokens: int) -> int:

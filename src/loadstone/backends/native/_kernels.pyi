@@ -25,6 +25,8 @@ class Activation(Enum):
     relu = 2
     gelu = 3
     gelu_tanh = 4
+    sigmoid = 5
+    clamped_swiglu = 6
 
 class CacheType(Enum):
     float16 = 0
@@ -92,6 +94,16 @@ class LayerCache:
         self, group: int, kind: CacheType, pages: NDArray[np.uint8], offset: int, kv_heads: int, head_size: int, /
     ) -> None: ...
 
+class RecurrentShape:
+    def __init__(self, key_size: int, sharers: int, value_size: int, taps: int, /) -> None: ...
+    @property
+    def head_bytes(self) -> int: ...
+
+class LayerStates:
+    def __init__(
+        self, group: int, pages: NDArray[np.uint8], offset: int, key_heads: int, shape: RecurrentShape, /
+    ) -> None: ...
+
 class Machine:
     reads_abreast: bool
     def __init__(self, instruction_set: int, threads: int, /) -> None: ...
@@ -110,6 +122,8 @@ class Program:
     def embed(self, table: Projection, by_position: bool, out: Value, /, first: int = 0) -> None: ...
     def keep_outputs(self, x: Value, out: Value, /) -> None: ...
     def take_columns(self, x: Value, first: int, out: Value, /) -> None: ...
+    def place_columns(self, x: Value, first: int, out: Value, /) -> None: ...
+    def gate(self, x: Value, gate: Value, activation: Activation, out: Value, /) -> None: ...
     def scale_and_add(self, x: Value, scale: float, added: Value | None, out: Value, /) -> None: ...
     def soft_cap(self, x: Value, cap: float, out: Value, /) -> None: ...
     def normalise(
@@ -137,6 +151,7 @@ class Program:
         out: Value,
         /,
         first: int = 0,
+        scales: NDArray[np.float32] | None = None,
     ) -> None: ...
     def remember(self, keys: Value, values: Value, cache: LayerCache, /) -> None: ...
     def attend(
@@ -147,6 +162,17 @@ class Program:
         scale: float,
         soft_cap: float,
         biases: NDArray[np.float32] | None,
+        out: Value,
+        /,
+        sinks: NDArray[np.float32] | None = None,
+    ) -> None: ...
+    def recur(
+        self,
+        inputs: Sequence[Value],
+        filters: NDArray[np.float32],
+        decay_biases: NDArray[np.float32],
+        decay_rates: NDArray[np.float32],
+        cache: LayerStates,
         out: Value,
         /,
     ) -> None: ...

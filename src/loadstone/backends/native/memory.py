@@ -2,12 +2,23 @@
 
 import contextlib
 import mmap
+from dataclasses import astuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.backends.native import _kernels
-from loadstone.model.spec import Attention, CacheGroup, Experts, FeedForward, Gather, Linear, ModelSpec
+from loadstone.model.spec import (
+    Attention,
+    Body,
+    CacheGroup,
+    Experts,
+    FeedForward,
+    GatedDelta,
+    Gather,
+    Linear,
+    ModelSpec,
+)
 from loadstone.model.stage import StageSpec, as_stage
 from loadstone.model.step import StepLimits
 
@@ -24,7 +35,14 @@ def reserve(size: int, gap: int = 0) -> NDArray[np.uint8]:
 
 def head_bytes(group: CacheGroup) -> int:
     """One head's share of a cache page, in one layer."""
+    if group.recurrence:
+        return recurrent_shape(group).head_bytes
     return _kernels.head_bytes(_kernels.CacheType[group.dtype], group.head_size)
+
+
+def recurrent_shape(group: CacheGroup) -> _kernels.RecurrentShape:
+    assert group.recurrence
+    return _kernels.RecurrentShape(group.head_size, *astuple(group.recurrence))
 
 
 def reserve_pages(group: CacheGroup, count: int) -> NDArray[np.uint8]:
@@ -40,18 +58,20 @@ def page_bytes(group: CacheGroup) -> int:
 def working_bytes(spec: ModelSpec | StageSpec, limits: StepLimits) -> int:
     """An upper estimate of the activations and logits of the largest step."""
     stage, logits = as_stage(spec), 0
-    per_token = sum({_floats_within(body) for body in stage.bodies}) + 10 * stage.width
+    per_token = sum({_floats_within(body) for body in stage.bodies}) + 10 * stage.width + 4 * stage.carried_width
     if head := stage.head:
         logits = head.linear.weight.shape[0] * (2 if head.soft_cap else 1) + _gathered(head.linear)
     return 4 * ((limits.tokens + limits.outputs + limits.encoder_tokens) * per_token + limits.outputs * logits)
 
 
-def _floats_within(body: Attention | FeedForward | Experts) -> int:
+def _floats_within(body: Body) -> int:
     """Bodies of one shape share their buffers."""
     match body:
         case Attention():
             gathered = sum(map(_gathered, (body.query, body.key, body.output)))
-            return 4 * body.query.weight.shape[0] + 4 * body.key.weight.shape[0] + 2 * gathered
+            return (4 + bool(body.gate)) * body.query.weight.shape[0] + 4 * body.key.weight.shape[0] + 2 * gathered
+        case GatedDelta():
+            return 2 * body.key.weight.shape[0] + 5 * body.value.weight.shape[0] + 2 * _gathered(body.output)
         case FeedForward():
             return 2 * max(body.up.weight.shape) + 2 * _gathered(body.down)
         case Experts():

@@ -94,7 +94,7 @@ class NativeModel:
             bounds = Bounds.of(stage, counts, limits, of_encoder)
             recorder = StageRecorder(weights, groups, self._pages.caches, bounds.limits, self._sites, of_encoder)
             recorder.collectives = collectives
-            return _Pass(name, recorder, bounds, traced, {}, None if embedding else recorder.given(stage.width))
+            return _Pass(name, recorder, bounds, traced, {}, None if embedding else recorder.given(stage.taken_width))
 
         self._passes: list[_Pass] = []
         if stage.encoder:

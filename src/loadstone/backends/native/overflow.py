@@ -2,13 +2,25 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import UnionType
 from typing import NamedTuple
 
 from loadstone.backends.native import _kernels
 from loadstone.backends.native.matrices import panel_bytes
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import unadapted
-from loadstone.model.spec import Attention, Embedding, Experts, FeedForward, Layer, Linear, ModelSpec, Weight, parts_of
+from loadstone.model.spec import (
+    Attention,
+    Embedding,
+    Experts,
+    FeedForward,
+    Layer,
+    Linear,
+    Mixer,
+    ModelSpec,
+    Weight,
+    parts_of,
+)
 
 _FEWEST_SLOTS, _MOST_SLOTS = 8, 128
 _USUAL_SLOT_BYTES = 2 << 20
@@ -78,7 +90,8 @@ def choose_overflow(spec: ModelSpec, tensors: Mapping[Weight, Tensor], saving: i
 def _tables(spec: ModelSpec, stored: Mapping[Weight, Tensor]) -> tuple[Tensor, ...]:
     """A table that is also the head stays in memory, as the head does: it would need a buffer of its own size."""
     multiplied = {stored[linear.weight] for linear in parts_of(spec, Linear)}
-    tables = dict.fromkeys(stored[embedding.table] for embedding in parts_of(spec, Embedding))
+    embeddings = (*parts_of(spec, Embedding), *parts_of(spec.embedding.layer_inputs, Embedding))
+    tables = dict.fromkeys(stored[embedding.table] for embedding in embeddings)
     return tuple(table for table in tables if table.lies_in_file and table not in multiplied)
 
 
@@ -94,7 +107,7 @@ def _tiers(spec: ModelSpec, stored: Mapping[Weight, Tensor]) -> Iterable[list[_C
                 kept.append(each)
         return kept
 
-    def dense(layers: Iterable[Layer], kind: type, share_read: float) -> Iterable[_Candidate]:
+    def dense(layers: Iterable[Layer], kind: type | UnionType, share_read: float) -> Iterable[_Candidate]:
         for body in (block.body for layer in layers for block in layer):
             if isinstance(body, kind) and not isinstance(body, Experts):
                 for product in _products(body, stored):
@@ -109,13 +122,14 @@ def _tiers(spec: ModelSpec, stored: Mapping[Weight, Tensor]) -> Iterable[list[_C
     yield allowed(dense(spec.encoder.layers if spec.encoder else (), object, 0))
     yield allowed(experts())
     yield allowed(dense(spec.layers, FeedForward, 1))
-    yield allowed(dense(spec.layers, Attention, 1))
+    yield allowed(dense(spec.layers, Mixer, 1))
 
 
-def _products(body: Attention | FeedForward, stored: Mapping[Weight, Tensor]) -> list[tuple[Tensor, ...]]:
+def _products(body: Mixer | FeedForward, stored: Mapping[Weight, Tensor]) -> list[tuple[Tensor, ...]]:
     """The matrices of each, in the order in which the kernels ask for them."""
-    if isinstance(body, Attention):
-        return [(stored[linear.weight],) for linear in (body.query, body.key, body.value, body.output)]
+    if isinstance(body, Mixer):
+        crossed = body.remembered if isinstance(body, Attention) and body.crosses else ()
+        return [(stored[linear.weight],) for linear in (*body.inputs, *crossed, body.output)]
     return [tuple(stored[linear.weight] for linear in (body.up, body.gate) if linear), (stored[body.down.weight],)]
 
 

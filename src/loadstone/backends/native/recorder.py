@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from loadstone.backends.native import _kernels
 from loadstone.backends.native.adapters import Sites
-from loadstone.backends.native.memory import head_bytes
+from loadstone.backends.native.memory import head_bytes, recurrent_shape
 from loadstone.backends.native.values import Buffer, Value, Values, require
 from loadstone.backends.native.weights import Weights
 from loadstone.checkpoint import Tensor
@@ -21,6 +21,7 @@ from loadstone.model.spec import (
     Experts,
     FeedForward,
     Frequencies,
+    GatedDelta,
     Linear,
     Norm,
     PositionBias,
@@ -53,6 +54,7 @@ class Recorder:
         self._turns: dict[Rotary, tuple[Value, Buffer]] = {}
         self._biases: dict[PositionBias, Buffer] = {}
         self._ones: dict[int, Buffer] = {}
+        self._filters: list[Buffer] = []
         self._updates: list[Value] = []  # Those that products not yet recorded will read.
 
     def embed(self, table: Weight, by_position: bool = False) -> Value:
@@ -65,7 +67,8 @@ class Recorder:
 
     def norm(self, x: Value, norm: Norm) -> Value:
         vectors, out = self._weights.vectors, self._values.like(x)
-        weight = vectors[norm.weight] if norm.weight else self._ones.setdefault(x.width, np.ones(x.width, np.float32))
+        size = norm.head_size or x.width
+        weight = vectors[norm.weight] if norm.weight else self._ones.setdefault(size, np.ones(size, np.float32))
         bias = vectors[norm.bias] if norm.bias else None
         require(x.width % len(weight) == 0, "a norm must divide its input")
         require(bias is None or bias.shape == weight.shape, "a norm's bias must match its weight")
@@ -78,9 +81,18 @@ class Recorder:
         self.program.scale_and_add(x.native, 1.0, other.native, out.native)
         return out
 
-    def scale(self, x: Value, factor: float) -> Value:
+    def scale(self, x: Value, factor: float | Weight) -> Value:
+        out, number = (
+            self._values.like(x),
+            self._weights.vectors[factor].item() if isinstance(factor, Weight) else factor,
+        )
+        self.program.scale_and_add(x.native, number, None, out.native)
+        return out
+
+    def gated(self, x: Value, gate: Value, activation: Activation | None) -> Value:
+        require(gate.width in (1, x.width) and gate.outputs_only == x.outputs_only, "a gate must match what it gates")
         out = self._values.like(x)
-        self.program.scale_and_add(x.native, factor, None, out.native)
+        self.program.gate(x.native, gate.native, _kernels.Activation[activation or "none"], out.native)
         return out
 
     def soft_cap(self, x: Value, cap: float) -> Value:
@@ -108,13 +120,16 @@ class Recorder:
         first, out = experts.experts[0], self._values.like(x)
         each = [self._expert(expert, first, x.width) for expert in experts.experts]
         choosing = (experts.active, experts.normalised, _kernels.Activation[first.activation])
-        self.program.experts(x.native, scores.native, each, *choosing, out.native, experts.first)
+        scales = self._weights.vectors[experts.scales] if experts.scales else None
+        require(scales is None or len(scales) == scores.width, "each expert needs its scale")
+        self.program.experts(x.native, scores.native, each, *choosing, out.native, experts.first, scales)
         return out
 
     def rotate(self, x: Value, rotary: Rotary, head_size: int) -> Value:
-        require(not x.outputs_only and x.width % head_size == 0, "rotation needs whole heads of every token")
+        require(x.width % head_size == 0, "rotation needs whole heads")
         require(0 < 2 * len(rotary.frequencies.values) <= head_size, "rotary pairs must fit in a head")
         turns, out = self._turns_of(rotary), self._values.like(x)
+        turns = self.keep_outputs(turns) if x.outputs_only else turns
         self.program.rotate(x.native, turns.native, head_size, rotary.adjacent, out.native)
         return out
 
@@ -126,14 +141,38 @@ class Recorder:
 
     def attend(self, queries: Value, attention: Attention) -> Value:
         group, size = self._groups[attention.cache.group], attention.head_size
-        require(not queries.outputs_only, "attention needs every token")
         require(size == group.head_size, "heads must fit the cache")
         require(queries.width % (group.kv_heads * size) == 0, "query heads must share key heads evenly")
         biases = self._biases_of(attention.position_bias) if attention.position_bias else None
         require(biases is None or len(biases) == queries.width // size, "each head needs its position bias")
         window, out = 0 if group.of_encoder else group.window or _NO_WINDOW, self._values.like(queries)
         scoring = (attention.scale, attention.soft_cap or 0.0, biases)
-        self.program.attend(queries.native, self._cache(attention.cache), window, *scoring, out.native)
+        sinks = self._weights.vectors[attention.sinks] if attention.sinks else None
+        require(sinks is None or len(sinks) == queries.width // size, "each head needs its sink")
+        self.program.attend(queries.native, self._cache(attention.cache), window, *scoring, out.native, sinks)
+        return out
+
+    def recur(self, inputs: Sequence[Value], strengths: Value, decays: Value, rule: GatedDelta) -> Value:
+        slot, vectors = rule.cache, self._weights.vectors
+        group = self._groups[slot.group]
+        state = group.recurrence
+        assert state
+        heads, keys = group.kv_heads * state.sharers, group.kv_heads * group.head_size
+        widths, given = [keys, keys, heads * state.value_size], [*inputs, strengths, decays]
+        require(0 <= slot.layer < group.layers, "the layer must be in its cache group")
+        require(state.value_size % 16 == 0, "a recurrent head's values must fill whole vectors")
+        require([x.width for x in given] == [*widths, heads, heads], "a recurrent rule's inputs must fit its cache")
+        require(not any(x.outputs_only for x in given), "a recurrent rule needs every token")
+        require([each.shape[0] for each in rule.filters] == [state.taps * each for each in widths], "filters must fit")
+        require(rule.decay_bias.shape == rule.decay_rates.shape == (heads,), "each head needs its decay")
+        by_head = np.concatenate([vectors[each].reshape(group.kv_heads, -1, state.taps) for each in rule.filters], 1)
+        self._filters.append(filters := np.ascontiguousarray(by_head.swapaxes(1, 2)))
+        offset, out = slot.layer * group.kv_heads * head_bytes(group), self._values.like(inputs[2])
+        cache = _kernels.LayerStates(
+            slot.group, self._caches[slot.group], offset, group.kv_heads, recurrent_shape(group)
+        )
+        terms = filters, vectors[rule.decay_bias], vectors[rule.decay_rates]
+        self.program.recur([x.native for x in given], *terms, cache, out.native)
         return out
 
     def keep_outputs(self, x: Value) -> Value:
@@ -203,7 +242,7 @@ class Recorder:
     def _cache(self, slot: CacheSlot) -> _kernels.LayerCache:
         group = self._groups[slot.group]
         require(slot.group >= 0 and 0 <= slot.layer < group.layers, "the layer must be in its cache group")
-        require(group.head_size <= _kernels.MAX_HEAD_SIZE, "heads must fit the kernels")
+        require(group.head_size <= _kernels.MAX_HEAD_SIZE and not group.recurrence, "heads must fit the kernels")
         kind, offset = _kernels.CacheType[group.dtype], slot.layer * group.kv_heads * head_bytes(group)
         return _kernels.LayerCache(slot.group, kind, self._caches[slot.group], offset, group.kv_heads, group.head_size)
 

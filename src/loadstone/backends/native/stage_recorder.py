@@ -22,6 +22,14 @@ class StageRecorder(Recorder):
         self.program.take_columns(x.native, columns.start, out.native)
         return out
 
+    def joined(self, parts: Sequence[Value]) -> Value:
+        require(not any(part.outputs_only for part in parts), "the next stage needs every token")
+        out, first = self._values.new(sum(part.width for part in parts), outputs_only=False), 0
+        for part in parts:
+            self.program.place_columns(part.native, first, out.native)
+            first += part.width
+        return out
+
     def sum(self, x: Value, residual: Value | None = None) -> Value:
         out = self._values.like(x)
         self._ranks().sum(self.program, x, residual, out)

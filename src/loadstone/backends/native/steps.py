@@ -11,7 +11,7 @@ import numpy as np
 
 from loadstone.model.spec import CacheGroup
 from loadstone.model.stage import StageSpec
-from loadstone.model.step import Piece, StepLimits, first_page_seen, pages_for
+from loadstone.model.step import NO_PAGE, Piece, StepLimits, first_page_seen, pages_for
 
 _PIECE_FIELDS = 5
 
@@ -100,6 +100,11 @@ def _check_tables(pieces: Sequence[Piece], index: int, group: CacheGroup, capaci
         table, end = piece.page_tables[index], piece.encoded if group.of_encoder else piece.start + len(piece.token_ids)
         if not table or len(table) != pages_for(end):
             raise ValueError("a page table does not cover its piece")
-        seen += table[first_page_seen(piece.start, group.window) :] if group.window else table
+        if group.recurrence:
+            first = first_page_seen(piece.start, group.window)
+            seen += (table[-1], *(page for page in table[first:] if page != NO_PAGE))
+            seen += [table[first]] if piece.start else []
+        else:
+            seen += table[first_page_seen(piece.start, group.window) :] if group.window else table
     if seen and (min(seen) < 0 or max(seen) >= capacity):
         raise ValueError("a page is outside the cache")

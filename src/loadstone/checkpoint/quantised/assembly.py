@@ -16,6 +16,7 @@ from loadstone.checkpoint.quantised.compressed_tensors import compressed_tensors
 from loadstone.checkpoint.quantised.fp8 import fp8
 from loadstone.checkpoint.quantised.gptq import gptq
 from loadstone.checkpoint.quantised.gptq_zeros import FORMAT_KEYS
+from loadstone.checkpoint.quantised.mxfp4 import mxfp4
 from loadstone.checkpoint.quantised.options import USE_ANOTHER, Options
 from loadstone.checkpoint.quantised.scheme import Misfit, Parts, Scheme
 from loadstone.checkpoint.tensor import Tensor
@@ -29,6 +30,7 @@ SCHEMES: dict[str, Callable[[Options], Scheme]] = {
     "fp8": fp8,
     "fbgemm_fp8": fp8,
     "compressed-tensors": compressed_tensors,
+    "mxfp4": mxfp4,
 }
 
 _OF_ACTIVATIONS = re.compile(

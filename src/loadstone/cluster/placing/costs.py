@@ -13,7 +13,18 @@ from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import unadapted
 from loadstone.cluster.placing.probe import bytes_per_weight
 from loadstone.cluster.placing.speeds import Curve, Speeds
-from loadstone.model.spec import Attention, Block, Experts, FeedForward, Linear, ModelSpec, Weight, parts_of
+from loadstone.model.spec import (
+    Attention,
+    Block,
+    Experts,
+    FeedForward,
+    GatedDelta,
+    Linear,
+    ModelSpec,
+    Weight,
+    last_keeper,
+    parts_of,
+)
 from loadstone.model.step import PAGE_TOKENS, Piece, Step
 
 Rows = Literal["tokens", "outputs", "encoded"]
@@ -58,30 +69,33 @@ def layer_work(spec: ModelSpec, tensors: Mapping[Weight, Tensor]) -> list[Work]:
                 return products(body, rows)
             case Experts():
                 return products(body.router, rows) + products(body.experts, rows, body.active / len(body.experts))
+            case GatedDelta():
+                return products(body.inputs, rows) + products(body.output, closing)
             case Attention():
                 group, keys = spec.cache_groups[body.cache.group], body.key.weight.shape[0]
                 sharers, width = (
                     body.query.weight.shape[0] // keys,
                     head_bytes(group) / (2 * PAGE_TOKENS * group.head_size),
                 )
-                attending = Attending(rows, sharers, group.window, group.of_encoder, width)
-                remembered = products((body.key, body.value), "encoded" if body.crosses else rows)
-                return (
-                    products(body.query, rows)
-                    + remembered
-                    + products(body.output, closing)
-                    + Counter({attending: keys})
+                attending = Counter[Product | Attending](
+                    {Attending(rows, sharers, group.window, group.of_encoder, width): keys}
                 )
+                crossed = products(body.remembered if body.crosses else (), "encoded")
+                return products(body.inputs, rows) + crossed + products(body.output, closing) + attending
 
     def of_layer(blocks: Iterable[Block], rows: Rows) -> Work:
         return total(of_block(block, rows, rows) for block in blocks)
 
-    last = spec.layers[-1]
-    mixer = max(index for index, block in enumerate(last) if isinstance(block.body, Attention))
-    ending = of_block(last[mixer], "tokens", "outputs") + of_layer(last[mixer + 1 :], "outputs")
-    decoder = [of_layer(layer, "tokens") for layer in (*spec.layers[:-1], last[:mixer])]
+    last, decoder = last_keeper(spec.layers), list[Work]()
+    rows: Rows = "tokens"
+    for layer in spec.layers:
+        decoder.append(Counter())
+        for block in layer:
+            closing = "outputs" if block is last else rows
+            decoder[-1] += of_block(block, rows, closing)
+            rows = closing
     decoder[0] += products(spec.embedding, "tokens")
-    decoder[-1] += ending + products(spec.head, "outputs")
+    decoder[-1] += products(spec.head, "outputs")
     return [of_layer(layer, "encoded") for layer in (spec.encoder.layers if spec.encoder else ())] + decoder
 
 

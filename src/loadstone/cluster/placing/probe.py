@@ -67,7 +67,7 @@ def probe_for(spec: ModelSpec, tensors: Mapping[Weight, Tensor]) -> Probe:
         counts[unadapted(tensors[linear.weight]).encoding] += math.prod(linear.weight.shape)
     common = [name for name, count in counts.most_common(_MOST_ENCODINGS) if count > _WORTH_TIMING * counts.total()]
     attention = next(body for body in spec.bodies if isinstance(body, Attention))
-    feeding = next(body for body in reversed(spec.bodies) if not isinstance(body, Attention))
+    feeding = next(body for body in spec.bodies if isinstance(body, Experts | FeedForward))
     inner, width = (feeding.experts[0] if isinstance(feeding, Experts) else feeding).up.weight.shape
     size, sharers = attention.head_size, attention.query.weight.shape[0] // attention.key.weight.shape[0]
     kv_heads = min(attention.key.weight.shape[0] // size, max(_MOST_KV_HEADS, _WIDEST // (sharers * size)))
