@@ -10,18 +10,19 @@ from hypothesis import strategies as st
 
 from loadstone import SamplingParams
 from loadstone.cluster.lanes import Lane
-from loadstone.engine.cache import Cache, most_pages_in_window
+from loadstone.engine.cache import Cache, most_pages
 from loadstone.engine.dispatcher import Dispatcher, Run
 from loadstone.engine.pages import PagePool
 from loadstone.engine.requests import Prompt, Request
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.sequence import Sequence
 from loadstone.engine.speculation.guess import Guess
-from loadstone.model.spec import CacheGroup
+from loadstone.model.spec import CacheGroup, Recurrence
 from loadstone.model.step import NO_PAGE, PAGE_TOKENS, StepLimits
 from loadstone.sampling.draw import Draw, Sampler
 
 FULL, ENCODER = CacheGroup(1, 1, 2), CacheGroup(1, 1, 2, of_encoder=True)
+STATE = CacheGroup(1, 1, 2, window=2, recurrence=Recurrence(1, 16, 4))
 ONE_LANE, PIPELINE, SPLIT = (("both", 1),), (("both", 3),), (("prefill", 1), ("decode", 1))
 MANY = (("prefill", 2), ("prefill", 1), ("decode", 2), ("decode", 1))
 
@@ -170,6 +171,9 @@ class Simulation:
             if group.of_encoder:
                 assert writing or (len(table) * PAGE_TOKENS >= piece.encoded and (memory[list(table)] == read).all())
                 continue
+            if group.recurrence:
+                self._recur(memory, table, piece.start, expected, writing)
+                continue
             first = piece.start if writing else max(0, piece.start + 1 - (group.window or end))
             positions = np.arange(first, end)
             pages, slots = np.array(table)[positions // PAGE_TOKENS], positions % PAGE_TOKENS
@@ -178,6 +182,17 @@ class Simulation:
                 memory[pages, slots] = expected[first:]
             else:
                 assert (memory[pages, slots] == expected[first:]).all()
+
+    def _recur(self, memory, table, start, expected, writing):
+        """A page is good only from its first slot on. Those between the first and the last need not be kept."""
+        positions = np.arange(start if writing else max(0, start - 1) // PAGE_TOKENS * PAGE_TOKENS, len(expected))
+        pages = np.array(table)[positions // PAGE_TOKENS]
+        assert NO_PAGE not in (table[-1], *pages[positions < start])
+        positions, pages = positions[pages != NO_PAGE], pages[pages != NO_PAGE]
+        if writing:
+            memory[pages, positions % PAGE_TOKENS] = expected[positions]
+        else:
+            assert (memory[pages, positions % PAGE_TOKENS] == expected[positions]).all()
 
     def finish(self):
         for _ in range(5000):
@@ -200,12 +215,13 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     events=st.lists(EVENTS, min_size=4, max_size=14),
     groups=st.sampled_from(
         [(FULL,), (FULL, FULL), (window(8),), (window(33), FULL), (FULL, window(64)), (FULL, ENCODER)]
-    ),
+    )
+    | st.just((STATE, FULL)),
     spare_pages=st.integers(0, 4),
     long_after=st.sampled_from([None, 40, 64]),
     limits=st.builds(StepLimits, st.sampled_from([5, 32, 50, 512]), st.sampled_from([2, 5, 64])),
@@ -218,7 +234,7 @@ EVENTS = st.one_of(
 def test_every_sequence_reads_its_own_prefix_and_finishes(
     events, groups, spare_pages, long_after, limits, most, caching, shape, runs_ahead, most_guesses
 ):
-    capacities = [spare_pages + min(5, most_pages_in_window(group.window or 999, limits.tokens)) for group in groups]
+    capacities = [spare_pages + min(5, most_pages(group, limits.tokens) or 5) for group in groups]
     shape = ONE_LANE if runs_ahead else shape
     simulation = Simulation(capacities, limits, most, caching, groups, long_after, shape)
     simulation.runs_ahead = runs_ahead
@@ -254,8 +270,26 @@ def test_sequences_that_arrive_together_compute_their_shared_prefix_once():
     assert simulation.computed == 96 + 3
 
 
+def test_a_recurrent_state_is_kept_before_a_prompts_end_and_where_prompts_part():
+    simulation, counts = Simulation([20, 99], StepLimits(100, 32), groups=(STATE, FULL)), []
+    system, first = [7] * 330, [1] * 300
+    for prompt in (system + first, system + first[:-4] + [2] * 30, system + [3] * 50, system + [4] * 50):
+        before = simulation.computed
+        simulation.dispatcher.add(sequence_of(prompt))
+        simulation.finish()
+        counts.append(len(prompt) - (simulation.computed - before))
+    assert counts == [0, 608, 0, 320]
+
+
+def test_a_recurrent_state_takes_no_more_pages_for_a_longer_text():
+    simulation = Simulation([99, 99], StepLimits(512, 32), groups=(STATE, FULL))
+    simulation.dispatcher.add(sequence_of([7] * 2000, max_tokens=300))
+    simulation.finish()
+    assert [(memory >= 0).any(axis=1).sum() for memory in next(iter(simulation.memory.values()))] == [3, 72]
+
+
 def test_a_window_needs_no_more_pages_for_a_longer_prompt_and_still_resumes_from_its_prefix():
-    simulation = Simulation([most_pages_in_window(40, 32) + 2], StepLimits(32, 32), groups=(window(40),))
+    simulation = Simulation([most_pages(window(40), 32) + 2], StepLimits(32, 32), groups=(window(40),))
     for last in range(2):
         simulation.dispatcher.add(sequence_of([7] * 1024 + [last]))
         simulation.finish()
@@ -267,7 +301,7 @@ def test_a_window_touches_no_more_memory_where_there_is_room_and_a_retry_resumes
     simulation.dispatcher.add(sequence_of([7] * 1025, max_tokens=200))
     simulation.finish()
     touched = [(memory >= 0).any(axis=1).sum() for memory in next(iter(simulation.memory.values()))]
-    assert touched[0] <= 2 * most_pages_in_window(40, 32) < touched[1]
+    assert touched[0] <= 2 * most_pages(window(40), 32) < touched[1]
     simulation.dispatcher.add(sequence_of([7] * 1025))
     simulation.finish()
     assert simulation.computed == 1224 + 1
