@@ -34,12 +34,13 @@ WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 _GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 24}
 _DECODER_ONLY = {"intermediate_size": None, "num_key_value_heads": None}
 _HYBRID = {
-    **{
-        "head_dim": 32,
-        "num_hidden_layers": 3,
-        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    },
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 32},
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 32,
 }
 _SHARED_EXPERT = {
     "num_experts": 6,
@@ -48,9 +49,16 @@ _SHARED_EXPERT = {
     "shared_expert_intermediate_size": 96,
 }
 _GEMMA4 = {
-    **{"head_dim": 16, "global_head_dim": 32, "sliding_window": 24, "final_logit_softcapping": 4.0},
-    **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
-    **{"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB_SIZE, "use_double_wide_mlp": True},
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 24,
+    "final_logit_softcapping": 4.0,
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+    "use_double_wide_mlp": True,
 }
 FAMILIES = {
     "llama": {},

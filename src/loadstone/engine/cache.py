@@ -12,7 +12,7 @@ from loadstone.model.spec import CacheGroup
 from loadstone.model.step import NO_PAGE, PAGE_TOKENS, first_page_seen, pages_for
 
 PAGES_PER_STATE = 16
-"""A recurrent group's pages are large, and a sequence needs only its latest. So it gets one for this many of others'."""
+"""A recurrent group's pages are large, and a sequence needs only its latest. It gets one for this many of others'."""
 _MOST_STATES = 4
 """Where a piece starts and where it ends, and two snapshots between."""
 _CHANGING_TOKENS = 8

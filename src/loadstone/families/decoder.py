@@ -92,7 +92,7 @@ class Decoder:
     def fused_feed_forward(self, index: int) -> FeedForward:
         """With the gate stored above what it gates."""
         at, apart = self.scope(index), self.feed_forward(index)
-        gate, up = at.fused("mlp.gate_up_proj", "ffn_up", [at.linear("", "", *apart.up.weight.shape)] * 2)
+        gate, up = at.fused("mlp.gate_up_proj", "ffn_up", [apart.up] * 2)
         return replace(apart, gate=gate, up=up)
 
     def norm(self, index: int | None, hf: str, gguf: str) -> Norm:

@@ -15,7 +15,7 @@ _ROLES = ("gate", "up", "down")
 Stack = tuple[int, int, int]
 """Experts, rows and columns."""
 InFolder = Callable[[str, int, Stack], tuple[Source, Source | None]]
-"""From a role and an expert's number to where Hugging Face folders keep its matrix, and its bias if it must have one."""
+"""From a role and an expert's number to where a folder keeps its matrix, and its bias if it must have one."""
 
 
 @dataclass(frozen=True)

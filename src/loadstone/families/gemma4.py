@@ -50,7 +50,12 @@ def _attention(own: LayerSettings, index: int, lenders: dict[str, Attention]) ->
     config, at = decoder.config, decoder.scope(index)
     lender = lenders.get(sharing.name) if sharing else None
     plain = decoder.attention(
-        index, window=own.window, input_biases=biased, output_bias=biased, head_norms=True, slot=lender and lender.cache
+        index,
+        window=own.window,
+        input_biases=biased,
+        output_bias=biased,
+        head_norms=True,
+        slot=lender.cache if lender else None,
     )
     if lender:
         config.leftovers += [f"{at.hf}self_attn.{name}" for name in ("k_", "v_")]

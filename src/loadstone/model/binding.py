@@ -36,6 +36,6 @@ def taken(stored: Tensor, source: Source, weight: Weight) -> Tensor:
 
     def values() -> NDArray[np.float32]:
         each = tensor.to_float32()
-        return (np.exp(each) if source.is_logarithm else each) * source.times + source.plus
+        return np.asarray((np.exp(each) if source.is_logarithm else each) * source.times + source.plus, np.float32)
 
     return computed(tensor.name, tensor.shape, values)

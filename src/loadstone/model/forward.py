@@ -69,7 +69,7 @@ class Operations(Protocol[X]):
         """From queries, keys and values before their convolution, to each value head's reading of its state."""
 
     def keep_outputs(self, x: X) -> X:
-        """Only the rows of the tokens that need logits. All later operations are on those, and none writes the cache."""
+        """Only the rows of the tokens that need logits. Later operations are on those, and write no cache."""
 
     def columns(self, x: X, columns: range) -> X: ...
 
