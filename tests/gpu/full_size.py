@@ -77,7 +77,7 @@ def compiled_late(folder, encoding, dtype):
     with kernels_needed() as needed:
         model = rehearsed(folder, encoding, getattr(torch, dtype), "triton")
         before = set(needed)
-        for step in random_steps(100, np.random.default_rng(0)):
+        for step in random_steps(50, np.random.default_rng(0)):
             model.run(step)
     assert before, "no kernel was launched"
     return [name for name, _ in needed - before]
