@@ -18,6 +18,12 @@ class Shape:
     kv_heads: int
     vocab_size: int
     tied: bool
+    architecture = "qwen2"
+
+    def settings(self) -> dict[str, float]:
+        sizes = {"embedding_length": self.width, "feed_forward_length": self.inner, "block_count": self.layers}
+        heads = {"attention.head_count": self.width // HEAD_SIZE, "attention.head_count_kv": self.kv_heads}
+        return {"context_length": CONTEXT, **sizes, **heads, "attention.layer_norm_rms_epsilon": EPSILON}
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         width, inner, kv_width = self.width, self.inner, self.kv_heads * HEAD_SIZE
