@@ -1,7 +1,6 @@
 """Speed on a GPU, beside the card's own limits, transformers and our targets. It writes its own models."""
 
 import argparse
-import logging
 import multiprocessing
 import statistics
 import tempfile
@@ -75,7 +74,7 @@ class Bench:
 
     def ours(self, model: Path) -> tuple[float, float, float]:
         """Seconds for one stream's steps, for a prompt, and for many streams with their prompts."""
-        show_log(logging.INFO, "%(asctime)s %(message)s")
+        show_log(dated=True)
         sizes = self.sizes
         context = 2 * sizes.prompt.prompt_length
         llm = LLM(model, backend="torch", device=self.device, speculative_config=None, max_model_len=context)

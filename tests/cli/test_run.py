@@ -19,6 +19,8 @@ from tests.cli.harness import (
 )
 from tests.text.samples import CHAT_MODEL, byte_level_description, write_json
 
+LOADED = rb"Loaded .*, on the CPU with \w+ kernels .*\n"
+
 
 def test_a_real_model_answers_as_llm_does_with_nothing_else_on_stdout():
     question = "What is the capital of France?"
@@ -142,7 +144,7 @@ def test_a_closed_pipe_ends_quietly(model, start):
     assert process.stdout.read(5).isalpha()
     process.stdout.close()
     assert process.wait(PATIENCE) == 141
-    assert process.stderr.read() == b""
+    assert re.fullmatch(LOADED, process.stderr.read())
 
 
 def test_ctrl_c_stops_an_answer(model, start):
@@ -152,7 +154,7 @@ def test_ctrl_c_stops_an_answer(model, start):
     rest, notes = process.communicate(timeout=PATIENCE)
     assert process.returncode == 130
     assert rest.endswith(b"\n")
-    assert re.fullmatch(rb"\[prompt: .*\]\n", notes)
+    assert re.fullmatch(LOADED + rb"\[prompt: .*\]\n", notes)
 
 
 def test_ctrl_c_stops_a_long_prompt(model, start):
@@ -162,7 +164,8 @@ def test_ctrl_c_stops_a_long_prompt(model, start):
     wait_until_busy(process.pid, 1.5)
     process.send_signal(signal.SIGINT)
     assert process.wait(PATIENCE) == 130
-    assert process.stdout.read() == process.stderr.read() == b""
+    assert process.stdout.read() == b""
+    assert re.fullmatch(b"(%b)?" % LOADED, process.stderr.read())
 
 
 def test_run_imports_nothing_heavy_that_it_does_not_need(model):

@@ -55,7 +55,7 @@ def test_shares_are_of_the_limits():
 
 def test_the_benchmark_runs_to_its_end_and_leaves_no_models(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu, "apart", lambda function, *arguments: function(*arguments))
-    monkeypatch.setattr(gpu, "show_log", lambda *_: None)
+    monkeypatch.setattr(gpu, "show_log", lambda **_: None)
     monkeypatch.setattr(
         gpu, "LLM", lambda *a, **k: LLM(*a, **k, kv_cache_memory_bytes=1 << 24)
     )  # Others share the GPU.

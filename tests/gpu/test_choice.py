@@ -130,7 +130,7 @@ def test_without_torch_the_log_names_the_card_and_its_build(library):
     )
 
 
-@pytest.mark.parametrize(("driver", "fix"), [(13000, "pip install '.[gpu]'"), (12080, "--torch-backend=cu126")])
+@pytest.mark.parametrize(("driver", "fix"), [(13000, "pip install 'loadstone[gpu]'"), (12080, "--torch-backend=cu126")])
 def test_without_torch_the_extra_is_advised_where_its_build_runs(machine, monkeypatch, caplog, driver, fix):
     machine(90, driver=driver)
     monkeypatch.setitem(sys.modules, "torch", None)

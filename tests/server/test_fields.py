@@ -6,7 +6,7 @@ import pytest
 
 from loadstone import SamplingParams
 from loadstone.sampling import llama_cpp
-from loadstone.server.body import checked
+from loadstone.server.fields import checked
 from loadstone.server.openai.completions import CompletionFields
 from tests import tiny
 from tests.server.harness import CHAT, COMPLETIONS, CONTEXT, HELLO

@@ -2,10 +2,10 @@
 
 import json
 
-from loadstone.text.answer import AnswerParser, joined
+from loadstone.text.answer import AnswerParser
 from loadstone.text.calls.reading import Calling
 from loadstone.text.calls.tool import Tool
-from loadstone.text.parts import CallArguments, CallStart
+from loadstone.text.parts import CallArguments, CallStart, joined
 
 PAINT = {
     "type": "object",

@@ -5,7 +5,7 @@ import sys
 
 from loadstone.backends.cards import Card
 
-INSTALL_EXTRA = "In Loadstone's folder, run: pip install '.[gpu]'"
+INSTALL_EXTRA = "Run: pip install 'loadstone[gpu]'"
 
 # Builds for CUDA 13 begin at Turing, and those for 12.6 end at Hopper. A build needs a driver of its major version.
 _MAXWELL, _TURING, _BLACKWELL = 50, 75, 100

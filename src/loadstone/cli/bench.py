@@ -9,10 +9,12 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from loadstone.cli.command import Command, Flag, Operand, given_among
 from loadstone.cli.console import STDERR, write_out
-from loadstone.cli.flags import Command, Flag, Operand, given_among, parse
+from loadstone.cli.flags import parse
+from loadstone.cli.report_files import require_plottable, write_whole
 from loadstone.cli.values import number, whole_number
-from loadstone.load.plot import require_plottable, write_plot
+from loadstone.load.plot import as_svg
 from loadstone.load.running import run_load
 from loadstone.load.settings import MAX_CLIENTS, USUAL_CLIENTS, LoadSettings
 from loadstone.load.summary import summarise
@@ -84,5 +86,5 @@ def main(words: Sequence[str]) -> int:
     else:
         write_out(as_table(run, summary) + "\n")
     if plot:
-        write_plot(plot, run, summary)
+        write_whole(plot, as_svg(run, summary))
     return 128 + signal.SIGINT if run.interrupted else 1 if summary.failed else 0

@@ -5,9 +5,10 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 
+from loadstone.cli.command import Command, Flag
 from loadstone.cli.console import loading_progress, write_out
 from loadstone.cli.engine_flags import ADAPTER_FLAGS, ENGINE_SECTIONS, MODEL, engine_settings
-from loadstone.cli.flags import Command, Flag, parse
+from loadstone.cli.flags import parse
 from loadstone.diagnosis.checking import Memory, Report, check, problems_of
 from loadstone.engine.capacity import size
 from loadstone.errors import SettingsError
@@ -46,7 +47,7 @@ def main(words: Sequence[str]) -> int:
         finally:
             gc.enable()
     as_json = json.dumps({"ok": not report.problems, **asdict(report)}, indent=2)
-    text = as_json if given.get("json") else _as_text(report).encode(errors="backslashreplace").decode()
+    text = as_json if given.get("json") else _as_text(report)
     write_out(f"{text}\n")
     return 1 if report.problems else 0
 

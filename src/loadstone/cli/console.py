@@ -18,7 +18,7 @@ _MADE_HARMLESS = {code: f"\\x{code:02x}" for code in _CONTROL_CODES if chr(code)
 
 def write_out(text: str) -> None:
     """Files and pipes get the exact text. Nothing is buffered, so nothing is left to fail when Python exits."""
-    data = (text.translate(_MADE_HARMLESS) if os.isatty(STDOUT) else text).encode()
+    data = (text.translate(_MADE_HARMLESS) if os.isatty(STDOUT) else text).encode(errors="backslashreplace")
     try:
         while data:
             data = data[os.write(STDOUT, data) :]
@@ -34,10 +34,17 @@ def note(message: str) -> None:
         os.write(STDERR, f"{message.translate(_MADE_HARMLESS)}\n".encode(errors="backslashreplace"))
 
 
-def show_log(level: int, layout: str) -> None:
+def show_log(level: int = logging.INFO, *, dated: bool = False) -> None:
     """Our own records from `level` up, and only the warnings of libraries."""
+    layout = "%(asctime)s %(levelname)s %(message)s" if dated else "%(message)s"
     logging.basicConfig(format=layout, datefmt="%Y-%m-%d %H:%M:%S", stream=sys.stderr)
     logging.getLogger("loadstone").setLevel(level)
+
+
+def show_brief_log() -> None:
+    """Beside an answer: warnings, and the engine's lines on what it has loaded and where that runs."""
+    show_log(logging.WARNING)
+    logging.getLogger("loadstone.engine").setLevel(logging.INFO)
 
 
 @contextlib.contextmanager

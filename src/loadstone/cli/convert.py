@@ -1,13 +1,13 @@
 """`loadstone convert`."""
 
-import logging
 import signal
 import sys
 from collections.abc import Sequence
 
+from loadstone.cli.command import Command, Flag, Operand, given_among
 from loadstone.cli.console import loading_progress, note, show_log
 from loadstone.cli.engine_flags import ENGINE_SECTIONS, engine_settings
-from loadstone.cli.flags import Command, Flag, Operand, given_among, parse
+from loadstone.cli.flags import parse
 from loadstone.cli.values import byte_count
 from loadstone.convert import ConvertSettings, convert
 from loadstone.convert.mixes import MIXES
@@ -42,7 +42,7 @@ def main(words: Sequence[str]) -> None:
     given = parse(CONVERT, words)
     (model, *other_files), out = given["model"], given["out"]
     source = engine_settings(given | {"model": model})
-    show_log(logging.INFO, "%(message)s")
+    show_log()
     source.log_those_without_effect()
     for number in (signal.SIGTERM, signal.SIGHUP):  # As for Ctrl-C, the partial output is removed on the way out.
         if signal.getsignal(number) != signal.SIG_IGN:

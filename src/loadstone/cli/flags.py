@@ -9,13 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from loadstone.checkpoint import printable
-from loadstone.cli.command import Command, Flag, Operand, given_among
+from loadstone.cli.command import Command, Flag
 from loadstone.cli.console import write_out
 from loadstone.cli.line import Line
 from loadstone.cli.usage import help_text
 from loadstone.cli.values import NO, YES, json_object, json_or_text, yes_or_no
-
-__all__ = ["Command", "Flag", "Operand", "given_among", "parse", "read_line"]
 
 _FLAG_WORD = re.compile(r"(?P<name>--?[A-Za-z][\w.-]*\+?)(=(?P<value>.*))?", re.DOTALL)
 _MOST_DOTS = 32

@@ -14,14 +14,14 @@ from tqdm import tqdm
 
 from loadstone.cli.bench import TARGETS, WORKLOAD
 from loadstone.cli.cluster_flags import KEY_VARIABLES
-from loadstone.cli.command import flags_in, refused
+from loadstone.cli.command import Command, Flag, flags_in, given_among, refused
 from loadstone.cli.console import STDERR, show_log, write_out
 from loadstone.cli.engine_flags import MODEL, MODEL_SECTIONS, engine_settings
-from loadstone.cli.flags import Command, Flag, given_among, read_line
+from loadstone.cli.flags import read_line
+from loadstone.cli.report_files import require_plottable, require_writable, write_whole
 from loadstone.cli.values import whole_number
 from loadstone.engine.demand import Demand
 from loadstone.errors import SettingsError
-from loadstone.load.plot import require_plottable, require_writable, write_whole
 from loadstone.load.settings import LoadSettings
 from loadstone.planning.description import as_yaml, read_machines
 from loadstone.planning.layouts import ONE_PROCESS
@@ -110,7 +110,7 @@ def main(words: Sequence[str]) -> int:
         require_plottable(plot)
     if saved := given.get("save_machines"):
         require_writable(saved)
-    show_log(logging.INFO, "%(message)s")
+    show_log()
     demand = open_subject(settings, given.get("weights"))
     machines = described or _measured(demand)
     warn_of_other_weights(machines, demand)
@@ -128,7 +128,7 @@ def main(words: Sequence[str]) -> int:
         write_out(json.dumps(report, indent=2) + "\n")
     else:
         text = as_text(demand.name, found, "as described" if described else "as measured now", command)
-        write_out(text.encode(errors="backslashreplace").decode() + "\n")
+        write_out(text + "\n")
     if plot:
         write_whole(plot, as_svg(demand.name, found))
     return 0 if command else 1

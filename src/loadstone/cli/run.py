@@ -1,6 +1,5 @@
 """`loadstone run`: decides where the prompt comes from, and whether there is one answer or a chat."""
 
-import logging
 import os
 import sys
 import time
@@ -9,10 +8,11 @@ from typing import Any
 
 from loadstone.cli.answer import Answer
 from loadstone.cli.cluster_flags import KEY_VARIABLES
-from loadstone.cli.console import STDIN, loading_progress, note, show_log
+from loadstone.cli.command import Command, Flag, Operand
+from loadstone.cli.console import STDIN, loading_progress, note, show_brief_log
 from loadstone.cli.conversation import Conversation, PlainContinuation, Prompter
 from loadstone.cli.engine_flags import ENGINE_SECTIONS, MODEL, engine_settings
-from loadstone.cli.flags import Command, Flag, Operand, parse
+from loadstone.cli.flags import parse
 from loadstone.cli.sampling_flags import SAMPLING_FLAGS, sampling_params
 from loadstone.cli.text_input import MAX_TEXT_MIB, clean_text, read_stdin, stdin_ready
 from loadstone.engine.engine import Engine
@@ -75,7 +75,7 @@ def main(words: Sequence[str]) -> None:
             "or start from a terminal with neither for a chat."
         )
 
-    show_log(logging.WARNING, "%(message)s")
+    show_brief_log()
     with loading_progress() as progress:
         engine = load_engine(settings, progress)
     params = sampling_params(given, engine.sampling_defaults)

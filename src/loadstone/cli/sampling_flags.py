@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from loadstone.cli.flags import Flag, given_among
+from loadstone.cli.command import Flag, given_among
 from loadstone.cli.values import number, whole_number
 from loadstone.sampling.params import SamplingParams
 

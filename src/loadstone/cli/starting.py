@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 
 from loadstone.cli.answer import Answer
-from loadstone.cli.console import loading_progress, note, show_log
+from loadstone.cli.console import loading_progress, note, show_brief_log, show_log
 from loadstone.cli.conversation import Conversation
 from loadstone.cli.launch import Launch, Program, WorkerLaunch, translate
 from loadstone.cli.spare_cache import with_writable_cache
@@ -24,9 +24,9 @@ def start(program: Program, words: Sequence[str]) -> None:
         return
     os.environ.update(launch.environment)
     if launch.prompt is None:
-        show_log(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
+        show_log(dated=True)
     else:
-        show_log(logging.WARNING, "%(message)s")
+        show_brief_log()
     for text in launch.notes:
         logger.warning("%s", text)
     with (with_writable_cache if program.spare_cache else contextlib.nullcontext)(launch.engine) as engine:

@@ -6,9 +6,10 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from loadstone.cli.cluster_flags import CLUSTER_FLAGS
+from loadstone.cli.command import Command, Flag
 from loadstone.cli.console import loading_progress, note, show_log, write_out
 from loadstone.cli.engine_flags import ENGINE_SECTIONS, MODEL, engine_settings
-from loadstone.cli.flags import Command, Flag, parse
+from loadstone.cli.flags import parse
 from loadstone.cli.speculation_flags import SPECULATION_FLAGS
 from loadstone.cli.values import whole_number
 from loadstone.diagnosis.verification import USUAL_TOKENS, verify
@@ -38,9 +39,9 @@ def main(words: Sequence[str]) -> int:
     if absent := [name for name in ("torch", "transformers", "peft") if find_spec(name) is None]:
         raise LoadstoneError(
             f"loadstone verify needs {', '.join(absent)}. Install Loadstone with its verify extra: "
-            "pip install 'loadstone[verify]', or '.[verify]' in its source folder."
+            "pip install 'loadstone[verify]'"
         )
-    show_log(logging.WARNING, "%(message)s")
+    show_log(logging.WARNING)
     if settings.cluster:
         names = ", ".join(flag.name for flag in CLUSTER_FLAGS if flag.key in given)
         note(f"Ignoring {names}: verify looks into each layer, so it loads the whole model here and starts no workers.")

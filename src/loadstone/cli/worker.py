@@ -1,14 +1,14 @@
 """`loadstone worker`."""
 
-import logging
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from loadstone.cli.cluster_flags import KEY_VARIABLES
+from loadstone.cli.command import Command, Flag
 from loadstone.cli.console import show_log
-from loadstone.cli.flags import Command, Flag, read_line
+from loadstone.cli.flags import read_line
 from loadstone.cli.values import whole_number
 from loadstone.cluster.home.settings import EVERY_ADDRESS, SERVER_PORT, WORKER_PORT, WorkerSettings
 from loadstone.cluster.ray.keeper import require_extra
@@ -54,7 +54,7 @@ def main(words: Sequence[str]) -> None:
 
 def run(settings: WorkerSettings) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    show_log(logging.INFO, "%(asctime)s %(levelname)s %(message)s")
+    show_log(dated=True)
     require_extra()
     from loadstone.cluster.home.worker import work  # Brings zeroconf.
 

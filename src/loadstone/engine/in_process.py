@@ -71,7 +71,7 @@ class InProcess:
         executor = LocalExecutor(self._model)
         self.fleet, self.logits = OneProcess(Lane(executor, pages)), executor.logits
         logger.info(
-            "Loaded %s: %s of weights, a context of %d tokens, %s kernels on %d threads.",
+            "Loaded %s: %s of weights, a context of %d tokens, on the CPU with %s kernels (threads: %d).",
             *(printable(model.name), size(needs.weights + (plan.overflow.weight_bytes if plan.overflow else 0))),
             *(capacity.max_model_len, machine.instruction_set, machine.threads),
         )

@@ -1,14 +1,8 @@
 """A run as a picture: what happened when, and how the times are spread."""
 
-import contextlib
-import tempfile
-from collections.abc import Iterator
-from pathlib import Path
-
 import numpy as np
 
 from loadstone.checkpoint import printable
-from loadstone.errors import LoadstoneError, SettingsError
 from loadstone.load.running import Run
 from loadstone.load.summary import Summary, Times, first_token_ms, gaps_ms, per_token_ms
 from loadstone.load.svg import Panel, Point, figure
@@ -18,20 +12,7 @@ _INTERVALS = 40
 _MAX_ROWS = 200
 
 
-def require_plottable(path: Path) -> None:
-    if path.suffix.lower() != ".svg":
-        raise SettingsError(f"--plot writes SVG, so its name must end in .svg, but is {printable(path)}.")
-    require_writable(path)
-
-
-def require_writable(path: Path) -> None:
-    """Before the work, which may be long."""
-    with _scratch_beside(path):
-        if path.exists() and not path.is_file():
-            raise SettingsError(f"{printable(path)} exists, and is not a regular file. Choose another name.")
-
-
-def write_plot(path: Path, run: Run, summary: Summary) -> None:
+def as_svg(run: Run, summary: Summary) -> str:
     answered, settings = run.answered, run.settings
     subtitle = (
         f"{load_in_words(run)}. {summary.completed:,} completed, {summary.failed:,} failed. "
@@ -45,22 +26,7 @@ def write_plot(path: Path, run: Run, summary: Summary) -> None:
         _distribution("Time to first token", settings.target_ttft, {"request": first_token_ms(answered)}),
         _distribution("Time per token", settings.target_tpot, per_token),
     ]
-    write_whole(path, figure(printable(run.model, 80), subtitle, panels))
-
-
-def write_whole(path: Path, content: str) -> None:
-    with _scratch_beside(path) as scratch:
-        scratch.write_text(content, encoding="utf-8")
-        scratch.replace(path)
-
-
-@contextlib.contextmanager
-def _scratch_beside(path: Path) -> Iterator[Path]:
-    try:
-        with tempfile.TemporaryDirectory(prefix=".loadstone-partial-", dir=path.parent) as folder:
-            yield Path(folder, "plot")
-    except OSError as error:
-        raise LoadstoneError(f"Cannot write {printable(path)}: {error.strerror}. Choose another place.") from error
+    return figure(printable(run.model, 80), subtitle, panels)
 
 
 def _throughput(run: Run, summary: Summary) -> Panel:

@@ -20,10 +20,7 @@ from loadstone.text.constrained import control_tokens_in
 from loadstone.text.harmony.forcing import calls_rule
 from loadstone.text.harmony.reading import HarmonyParser
 from loadstone.text.messages import Message, checked_messages
-from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
 from loadstone.text.roles import SYSTEM_ROLES
-
-__all__ = ["AnswerReader", "CallArguments", "CallStart", "ChatTurn", "Named", "Part", "Said", "Thought", "ToolChoice"]
 
 
 class ChatTurn:

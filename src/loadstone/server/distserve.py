@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from loadstone.engine.outputs import RequestMetrics, RequestOutput
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
-from loadstone.server.body import Fields, checked
 from loadstone.server.exchange import Exchange
 from loadstone.server.failures import Failure
+from loadstone.server.fields import Fields, checked
 from loadstone.server.openai.errors import error_body
-from loadstone.server.openai.fields import require_room
+from loadstone.server.room import require_room
 from loadstone.server.service import Service
 from loadstone.server.wire import Json, json_text
 

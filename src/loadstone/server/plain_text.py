@@ -1,16 +1,10 @@
 """What the protocols that continue a plain text have in common: TGI's, TGIS's, DistServe's and KoboldAI's."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Mapping
-
 from loadstone.engine.engine import Engine
 from loadstone.engine.requests import Prompt
 from loadstone.errors import RequestError
 from loadstone.server.service import Service
 from loadstone.text.spans import start_token_ids
-
-MAX_LISTED_CHARS = 2_000_000
 
 
 def cut_prompt(engine: Engine, text: str, kept: int | None, lasting: str = "") -> Prompt:
@@ -35,25 +29,3 @@ def adapter_named(service: Service, name: str | None, field: str) -> str | None:
             field,
         )
     return None
-
-
-@contextlib.contextmanager
-def calling(own_names: Mapping[str, str]) -> Iterator[None]:
-    """Makes a refusal use the protocol's names, given by those that the engine has for the same fields."""
-    try:
-        yield
-    except RequestError as error:
-        if error.param and error.param in own_names:
-            # Other names without an underscore, such as "stop", may be there as plain words.
-            names = re.compile(rf"\b({error.param}|\w+_\w+)\b")
-            error.args = (names.sub(lambda name: own_names.get(name[0], name[0]), str(error)),)
-            error.param = own_names[error.param]
-        raise
-
-
-def require_listable(chars: int) -> None:
-    """A reply that lists every token takes hundreds of times the text's size in memory."""
-    if chars > MAX_LISTED_CHARS:
-        raise RequestError(
-            f"The text to tokenise has {chars:,} characters, but the limit is {MAX_LISTED_CHARS:,}. Send it in parts."
-        )

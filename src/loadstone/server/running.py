@@ -56,7 +56,7 @@ def grpc_listening(settings: ServerSettings) -> Listening | None:
     try:
         from loadstone.server.tgis import listening
     except ImportError:
-        message = "TGIS's gRPC service needs grpcio and protobuf. In Loadstone's folder, run: pip install '.[grpc]'"
+        message = "TGIS's gRPC service needs grpcio and protobuf. Run: pip install 'loadstone[grpc]'"
         if not settings.grpc_is_optional:
             raise SettingsError(message) from None
         logger.warning("Only HTTP is served. %s", message)

@@ -1,11 +1,10 @@
 """Splits an answer, as it arrives, into reasoning, what is said, and calls."""
 
-import itertools
 import re
 from collections.abc import Callable, Iterable
 
 from loadstone.text.calls.reading import Calling, CallReader
-from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
+from loadstone.text.parts import CallStart, Part, Said, Thought, joined
 from loadstone.text.reasoning import Reasoning
 from loadstone.text.scanner import Reading, Scanner
 
@@ -27,8 +26,7 @@ class AnswerParser:
 
     @property
     def made_calls(self) -> bool:
-        """Whether there are calls, all of them whole."""
-        return self._calls is not None and 0 < self._calls.started == self._calls.completed
+        return self._calls is not None and self._calls.made_calls
 
     def push(self, text: str, last: bool = False) -> list[Part]:
         self._scanner.feed(text, last)
@@ -148,16 +146,3 @@ class _Prose:
             self._space, self._has_text = [], True
         if space := text[len(body) :]:
             self._space.append(space)
-
-
-def joined(parts: Iterable[Part]) -> list[Part]:
-    """With the pieces that follow each other in one part put together."""
-    whole: list[Part] = []
-    for _, run in itertools.groupby(parts, type):
-        first = (pieces := list(run))[0]
-        text = "".join(piece.text for piece in pieces if not isinstance(piece, CallStart))
-        if isinstance(first, CallStart):
-            whole += pieces
-        else:
-            whole.append(CallArguments(first.index, text) if isinstance(first, CallArguments) else type(first)(text))
-    return whole

@@ -1,5 +1,7 @@
 """The parts of an answer. Each may come in several pieces."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -29,3 +31,16 @@ class CallArguments:
 
 
 Part = Thought | Said | CallStart | CallArguments
+
+
+def joined(parts: Iterable[Part]) -> list[Part]:
+    """With the pieces that follow each other in one part put together."""
+    whole: list[Part] = []
+    for _, run in itertools.groupby(parts, type):
+        first = (pieces := list(run))[0]
+        text = "".join(piece.text for piece in pieces if not isinstance(piece, CallStart))
+        if isinstance(first, CallStart):
+            whole += pieces
+        else:
+            whole.append(CallArguments(first.index, text) if isinstance(first, CallArguments) else type(first)(text))
+    return whole

@@ -6,7 +6,7 @@ from typing import Any
 from loadstone.errors import RequestError
 from loadstone.text.messages import REASONING_KEYS, Message
 
-_END_MARK = "LOADSTONE_MESSAGE_CONTINUES"
+_END_MARK = "MESSAGE_CONTINUES_IN_LOADSTONE"
 
 
 def chosen_template(templates: Mapping[str, str], requested: object, *, has_tools: bool) -> str:

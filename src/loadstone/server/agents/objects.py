@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 from loadstone.checkpoint import printable
 from loadstone.errors import RequestError
-from loadstone.server.body import Fields, FieldsT, checked
+from loadstone.server.fields import Fields, FieldsT, checked
 from loadstone.server.wire import Json
 
 logger = logging.getLogger(__name__)

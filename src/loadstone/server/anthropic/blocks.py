@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from loadstone.server.agents.sealing import sealed
 from loadstone.server.agents.transcript import arguments_of
-from loadstone.server.chatting import CallArguments, CallStart, Part, Said, Thought
 from loadstone.server.wire import Json
+from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
 
 
 class Blocks:

@@ -12,8 +12,8 @@ from loadstone.server.agents.objects import Content, Text, located, not_text, no
 from loadstone.server.agents.sealing import unsealed
 from loadstone.server.agents.transcript import Transcript, function_tool
 from loadstone.server.anthropic.fields import CountFields
-from loadstone.server.body import Fields
-from loadstone.server.chatting import Named, ToolChoice
+from loadstone.server.fields import Fields
+from loadstone.server.toolset import Named, ToolChoice
 from loadstone.server.wire import Json
 from loadstone.text.roles import joined_turns
 

@@ -8,7 +8,8 @@ from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
 from loadstone.sampling.structured import StructuredOutputsParams
 from loadstone.server.agents.objects import Content
-from loadstone.server.body import Fields
+from loadstone.server.fields import Fields
+from loadstone.server.renaming import renaming
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
 
@@ -76,12 +77,8 @@ class MessageFields(CountFields):
             given["stop"] = self.stop_sequences
         if wanted := self.output_config.format or self.output_format:
             given["structured_outputs"] = _constraint(wanted)
-        try:
+        with renaming({"stop": "stop_sequences"}):
             return SamplingParams(**{**service.sampling_defaults, **given})
-        except RequestError as error:
-            if error.param != "stop":
-                raise
-            raise RequestError(str(error).replace("stop", "stop_sequences", 1), "stop_sequences") from None
 
 
 def _constraint(wanted: Json) -> StructuredOutputsParams:

@@ -13,10 +13,10 @@ from loadstone.server.anthropic.blocks import Blocks
 from loadstone.server.anthropic.chat import chat_of
 from loadstone.server.anthropic.errors import error_body
 from loadstone.server.anthropic.fields import CountFields, MessageFields
-from loadstone.server.body import checked
 from loadstone.server.chatting import ChatTurn
 from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
+from loadstone.server.fields import checked
 from loadstone.server.routing import Routes
 from loadstone.server.service import Service
 from loadstone.server.wire import Json, event, json_response

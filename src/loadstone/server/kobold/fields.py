@@ -8,9 +8,10 @@ from loadstone.engine.requests import Request
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
 from loadstone.sampling.structured import StructuredOutputsParams
-from loadstone.server.body import Fields
-from loadstone.server.openai.fields import require_room
-from loadstone.server.plain_text import calling, cut_prompt
+from loadstone.server.fields import Fields
+from loadstone.server.plain_text import cut_prompt
+from loadstone.server.renaming import renaming
+from loadstone.server.room import require_room
 from loadstone.server.service import Service
 from loadstone.text import Tokenizer, end_token_ids
 from loadstone.text.spans import token_spelling
@@ -90,7 +91,7 @@ def request_for(service: Service, fields: KoboldFields, default_bans: Callable[[
         # A tokenizer may have tokens that the model lacks.
         bans = [each for each in default_bans() if each < engine.requests.vocab_size]
         chosen |= {"custom_token_bans": bans, "ignore_eos": True}
-    with calling(_OWN_NAMES):
+    with renaming(_OWN_NAMES):
         if fields.grammar:
             chosen["structured_outputs"] = StructuredOutputsParams(grammar=fields.grammar)
         return engine.requests.request(prompt, SamplingParams(**chosen))

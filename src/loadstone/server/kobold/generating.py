@@ -7,9 +7,9 @@ from weakref import WeakValueDictionary
 
 from loadstone.engine.outputs import RequestOutput
 from loadstone.errors import RequestError
-from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange
 from loadstone.server.failures import Failure
+from loadstone.server.fields import checked
 from loadstone.server.kobold.fields import KoboldFields, default_bad_tokens, request_for
 from loadstone.server.service import Service
 from loadstone.server.wire import Json, event

@@ -4,11 +4,12 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from loadstone.server.body import Fields, checked, json_object, read_body
+from loadstone.server.body import json_object, read_body
 from loadstone.server.exchange import respond
+from loadstone.server.fields import Fields, checked
 from loadstone.server.kobold.fields import KoboldFields
 from loadstone.server.kobold.generating import KoboldExchange, KoboldState, error_body
-from loadstone.server.plain_text import require_listable
+from loadstone.server.room import require_listable
 from loadstone.server.routing import Routes
 from loadstone.server.service import Service, service_of
 from loadstone.server.wire import Json, json_response

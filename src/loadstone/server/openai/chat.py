@@ -7,10 +7,10 @@ from fastapi import Request, Response
 
 from loadstone.engine.outputs import CompletionOutput, RequestOutput
 from loadstone.errors import RequestError
-from loadstone.server.body import checked
-from loadstone.server.chatting import ChatTurn, Named, Part, Said
+from loadstone.server.chatting import ChatTurn
 from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
+from loadstone.server.fields import checked
 from loadstone.server.openai.envelope import Envelope
 from loadstone.server.openai.errors import error_body
 from loadstone.server.openai.fields import GenerationFields
@@ -18,10 +18,13 @@ from loadstone.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from loadstone.server.openai.reply import Wording
 from loadstone.server.openai.tools import ToolFields, with_function_calls
 from loadstone.server.openai.unsupported import without_unsupported
+from loadstone.server.renaming import renaming
 from loadstone.server.routing import Routes
 from loadstone.server.service import Service
+from loadstone.server.toolset import Named
 from loadstone.server.wire import Json
 from loadstone.text.messages import plain_messages
+from loadstone.text.parts import Part, Said
 
 router = Routes("OpenAI", error_body)
 
@@ -87,7 +90,7 @@ class ChatExchange(Exchange):
         adapter = service.require_model(fields.model)
         if fields.top_logprobs and not fields.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
-        with fields.naming_own_fields():
+        with renaming(fields.own_names()):
             params = fields.sampling_params(service, logprobs=fields.top_logprobs if fields.logprobs else None)
             turn = fields.turn(service, fields.prompt_tokens_kept(engine))
             fields.require_room(engine, turn.prompt)

@@ -11,15 +11,17 @@ from loadstone.engine.outputs import CompletionOutput, Logprobs, RequestOutput
 from loadstone.engine.requests import Prompt
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
-from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange, respond
 from loadstone.server.failures import Failure
+from loadstone.server.fields import checked
 from loadstone.server.limits import MAX_SEQUENCES_PER_REQUEST
 from loadstone.server.openai.envelope import Envelope
 from loadstone.server.openai.errors import error_body
-from loadstone.server.openai.fields import GenerationFields, require_few_scores
+from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.logprobs import completion_logprobs, prompt_logprobs
 from loadstone.server.openai.unsupported import without_unsupported
+from loadstone.server.renaming import renaming
+from loadstone.server.room import require_few_scores
 from loadstone.server.routing import Routes
 from loadstone.server.service import Service
 from loadstone.server.wire import Json
@@ -53,7 +55,7 @@ class CompletionExchange(Exchange):
     def __init__(self, service: Service, body: Json) -> None:
         engine, fields = service.engine, checked(CompletionFields, without_unsupported(body))
         adapter = service.require_model(fields.model)
-        with fields.naming_own_fields():
+        with renaming(fields.own_names()):
             params = _params(service, fields)
             kept = fields.prompt_tokens_kept(engine, default_room=params.max_tokens or 1)
             prompts = [_prompt(engine, fields, given, kept) for given in _prompts(fields, params)]

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from loadstone.errors import RequestError
 from loadstone.sampling.structured import KINDS, StructuredOutputsParams
-from loadstone.server.body import Fields
+from loadstone.server.fields import Fields
 from loadstone.server.wire import Json
 
 

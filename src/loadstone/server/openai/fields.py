@@ -1,18 +1,15 @@
 """The fields that chats and completions share, and the engine's requests that they stand for."""
 
-import contextlib
-import re
-from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Literal
 
 from loadstone.engine.engine import Engine
-from loadstone.engine.requests import ContextOverflowError, Prompt, Request
+from loadstone.engine.requests import Prompt, Request
 from loadstone.errors import RequestError
 from loadstone.sampling.params import MAX_STRING_CHARS, SamplingParams
-from loadstone.server.body import Fields
-from loadstone.server.limits import MAX_PROMPT_SCORES
+from loadstone.server.fields import Fields
 from loadstone.server.openai.constraints import ConstraintFields
 from loadstone.server.openai.sampling_fields import SpeltFields
+from loadstone.server.room import require_room
 from loadstone.server.service import Service
 
 
@@ -56,23 +53,6 @@ class GenerationFields(SpeltFields, ConstraintFields):
 
     def own_names(self) -> dict[str, str]:
         return super().own_names() | {"max_tokens": self._limit_field(), "structured_outputs": self.constraint_field()}
-
-    @contextlib.contextmanager
-    def naming_own_fields(self) -> Iterator[None]:
-        """Makes a refusal name the field that the client sent."""
-        names = self.own_names()
-        try:
-            yield
-        except RequestError as error:
-            message = str(error)
-            # Messages about other fields may quote the request, and "prompt" is also a plain word.
-            if error.param in ("logprobs", "max_tokens", "min_tokens"):
-                message = re.sub(r"\b(logprobs|max_tokens)\b", lambda word: names.get(word[0], word[0]), message)
-            name = names.get(error.param or "", error.param)
-            if message.startswith(f"{error.param} must be "):
-                message = message.replace(str(error.param), str(name), 1)
-            error.args, error.param = (message,), name
-            raise
 
     def sampling_params(self, service: Service, **decided: Any) -> SamplingParams:
         """`decided` comes first, then the request's fields, then the model's defaults."""
@@ -121,31 +101,3 @@ class GenerationFields(SpeltFields, ConstraintFields):
         for name in ("cache_salt", "request_id"):
             if len(getattr(self, name)) > MAX_STRING_CHARS:
                 raise RequestError(f"{name} has more than {MAX_STRING_CHARS} characters. Shorten it.", name)
-
-
-def require_room(engine: Engine, prompt: Prompt, wanted: int | None, name: str = "max_tokens") -> None:
-    """The engine would cut an answer that does not fit, but a client that names a length relies on it."""
-    length, context = len(prompt.token_ids), engine.max_model_len
-    if wanted and length + wanted > context:
-        raise ContextOverflowError(
-            f"This model's maximum context length is {context} tokens, but the prompt has {length} and {name} asks "
-            f"for {wanted} more. Shorten the prompt, or lower {name} to {context - length}.",
-            name,
-            context=context,
-            prompt_tokens=length,
-            answer_tokens=wanted,
-        )
-
-
-def require_few_scores(engine: Engine, prompts: Sequence[Prompt], params: SamplingParams) -> None:
-    """Every choice repeats its prompt's scores, so a small request could ask for a reply of many gigabytes."""
-    if params.prompt_logprobs is None:
-        return
-    per_token = len(engine.tokenizer) if params.prompt_logprobs == -1 else params.prompt_logprobs + 1
-    scores = sum(len(prompt.token_ids) for prompt in prompts) * params.n * per_token
-    if scores > MAX_PROMPT_SCORES:
-        raise RequestError(
-            f"The reply would hold {scores:,} log-probabilities of prompt tokens, but the limit is "
-            f"{MAX_PROMPT_SCORES:,}. Send fewer prompts at once, or lower n or the number of alternatives.",
-            "prompt",
-        )

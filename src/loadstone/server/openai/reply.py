@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from loadstone.server.chatting import CallArguments, CallStart, Part, Said, Thought
 from loadstone.server.openai.tools import INPUT
 from loadstone.server.wire import Json
 from loadstone.text.calls.values import MalformedError, json_value
+from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
 
 
 @dataclass

@@ -10,7 +10,7 @@ from loadstone.checks import is_number, is_whole
 from loadstone.errors import RequestError
 from loadstone.sampling import llama_cpp
 from loadstone.sampling.params import MAX_NGRAM, MAX_STRING_CHARS, SamplingParams
-from loadstone.server.body import Fields
+from loadstone.server.fields import Fields
 
 _ONLY_THE_BEST = 1e-30
 

@@ -6,8 +6,8 @@ from fastapi import Request, Response
 
 from loadstone.errors import RequestError
 from loadstone.sampling.prepare import known_tokens
-from loadstone.server.body import Fields, checked
 from loadstone.server.exchange import respond
+from loadstone.server.fields import Fields, checked
 from loadstone.server.openai.chat import PromptFields
 from loadstone.server.openai.errors import error_body
 from loadstone.server.routing import Routes

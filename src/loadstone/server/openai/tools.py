@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Any, Literal
 
 from loadstone.errors import RequestError
-from loadstone.server.body import Fields
-from loadstone.server.chatting import Named, ToolChoice
+from loadstone.server.fields import Fields
+from loadstone.server.toolset import Named, ToolChoice
 from loadstone.server.wire import Json
 
 INPUT = "input"

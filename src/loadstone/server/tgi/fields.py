@@ -7,9 +7,10 @@ from loadstone.engine.requests import ContextOverflowError, Prompt, Request
 from loadstone.errors import RequestError
 from loadstone.sampling.params import MAX_CHOICES, MAX_STRINGS, SamplingParams
 from loadstone.sampling.structured import StructuredOutputsParams
-from loadstone.server.body import Fields
-from loadstone.server.openai.fields import require_few_scores
-from loadstone.server.plain_text import adapter_named, calling, cut_prompt
+from loadstone.server.fields import Fields
+from loadstone.server.plain_text import adapter_named, cut_prompt
+from loadstone.server.renaming import renaming
+from loadstone.server.room import require_few_scores
 from loadstone.server.service import Service
 
 _AS_THEY_ARE = {"temperature", "top_k", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "seed", "stop"}
@@ -83,7 +84,7 @@ def requests_for(service: Service, fields: GenerateFields, stream: bool) -> list
     _require_in_range(service, given)
     _require_compatible(given, stream)
     adapter, prompt = adapter_named(service, given.adapter_id, "adapter_id"), _prompt(service, fields)
-    with calling(_OWN_NAMES):
+    with renaming(_OWN_NAMES):
         params = _sampling_params(service, given, stream)
         require_few_scores(engine, [prompt] * given.best_of, params)
         return [engine.requests.request(prompt, params, adapter) for _ in range(given.best_of)]

@@ -5,9 +5,9 @@ from typing import Any
 
 from loadstone.engine.outputs import CompletionOutput, Logprobs, RequestOutput
 from loadstone.engine.requests import Request
-from loadstone.server.body import checked
 from loadstone.server.exchange import Exchange
 from loadstone.server.failures import Failure
+from loadstone.server.fields import checked
 from loadstone.server.openai.logprobs import likeliest
 from loadstone.server.service import Service
 from loadstone.server.tgi.errors import error_body

@@ -5,10 +5,10 @@ from importlib.metadata import version
 
 from fastapi import Request, Response
 
-from loadstone.server.body import checked
 from loadstone.server.exchange import respond
+from loadstone.server.fields import checked
 from loadstone.server.limits import MAX_SEQUENCES_PER_REQUEST
-from loadstone.server.plain_text import require_listable
+from loadstone.server.room import require_listable
 from loadstone.server.routing import Routes
 from loadstone.server.service import Service, service_of
 from loadstone.server.tgi.errors import error_body, status_of

@@ -10,7 +10,7 @@ from loadstone.engine.outputs import RequestOutput
 from loadstone.errors import RequestError
 from loadstone.server.failures import Failure
 from loadstone.server.outputs import Outputs
-from loadstone.server.plain_text import require_listable
+from loadstone.server.room import require_listable
 from loadstone.server.service import Service
 from loadstone.server.tgis.answers import Answer
 from loadstone.server.tgis.messages import CLASSES, Message

@@ -10,8 +10,9 @@ from loadstone.engine.requests import Request
 from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
 from loadstone.server.failures import Failure
-from loadstone.server.openai.fields import require_few_scores, require_room
-from loadstone.server.plain_text import adapter_named, calling, cut_prompt
+from loadstone.server.plain_text import adapter_named, cut_prompt
+from loadstone.server.renaming import renaming
+from loadstone.server.room import require_few_scores, require_room
 from loadstone.server.service import Service
 from loadstone.server.tgis.messages import ENUMS, Message
 
@@ -32,7 +33,7 @@ def requests_for(service: Service, call: Message, texts: Sequence[str]) -> list[
         message = f"The batch has {len(texts)} requests, but the server takes at most {most} at once. Split it."
         raise Failure(HTTPStatus.TOO_MANY_REQUESTS, message)
     adapter = adapter_named(service, call.prefix_id, "prefix_id")
-    with calling(_OWN_NAMES):
+    with renaming(_OWN_NAMES):
         params = SamplingParams(
             **_sampling(given),
             **_decoding(given.decoding),

@@ -35,6 +35,11 @@ class CallReader:
         self.is_marked = self._is_wanted = True
         self._arguments: list[str] = []
 
+    @property
+    def made_calls(self) -> bool:
+        """Whether there are calls, all of them whole."""
+        return 0 < self.started == self.completed
+
     def read(self) -> Reading[str]:
         """Reads the calls that stand here in a row, and returns the text that it took beyond them."""
         scanner, format = self._scanner, self._format

@@ -3,12 +3,11 @@
 import re
 from dataclasses import dataclass
 
-from loadstone.text.answer import joined
 from loadstone.text.calls.body import NAME
 from loadstone.text.calls.reading import Calling, CallReader
 from loadstone.text.calls.values import MalformedError, json_value
 from loadstone.text.harmony.channels import CHANNEL, CONSTRAIN, MESSAGE, OWN_TURN, SIGNS, START, Channels
-from loadstone.text.parts import Part, Said, Thought
+from loadstone.text.parts import Part, Said, Thought, joined
 from loadstone.text.scanner import Reading, Scanner, Sink
 
 _MARKER_OF = {sign: marker for marker, sign in SIGNS.items()}
@@ -48,8 +47,7 @@ class HarmonyParser:
 
     @property
     def made_calls(self) -> bool:
-        """Whether there are calls, all of them whole."""
-        return self._calls is not None and 0 < self._calls.started == self._calls.completed
+        return self._calls is not None and self._calls.made_calls
 
     def push(self, text: str, last: bool = False) -> list[Part]:
         self._scanner.feed(text, last)

@@ -9,7 +9,7 @@ from loadstone.errors import RequestError
 from loadstone.server.agents.objects import Content, Text, located, not_text, read
 from loadstone.server.agents.sealing import unsealed
 from loadstone.server.agents.transcript import Transcript
-from loadstone.server.body import Fields
+from loadstone.server.fields import Fields
 from loadstone.server.openai.responses.fields import ResponseFields
 from loadstone.server.openai.responses.store import Store
 from loadstone.server.openai.responses.tools import SEARCH, Toolbox, flat_name

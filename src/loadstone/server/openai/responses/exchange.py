@@ -17,6 +17,7 @@ from loadstone.server.openai.responses.fields import ResponseFields, response_fi
 from loadstone.server.openai.responses.output import Output
 from loadstone.server.openai.responses.reply import Reply
 from loadstone.server.openai.responses.store import Store
+from loadstone.server.renaming import renaming
 from loadstone.server.service import Service
 from loadstone.server.wire import Json, json_response
 
@@ -24,7 +25,7 @@ from loadstone.server.wire import Json, json_response
 def count(store: Store, service: Service, body: Json) -> Response:
     fields = response_fields(body)
     service.require_model(fields.model)
-    with fields.naming_own_fields():
+    with renaming(fields.own_names()):
         length = len(Chat(service, fields, store).turn(must_fit=False).prompt.token_ids)
     return json_response({"object": "response.input_tokens", "input_tokens": length})
 
@@ -33,7 +34,7 @@ def translate(store: Store, is_codex: bool, service: Service, body: Json) -> Exc
     fields = response_fields(body)
     adapter = service.require_model(fields.model)
     try:
-        with fields.naming_own_fields():
+        with renaming(fields.own_names()):
             params = fields.params(service)
             reply = Reply(adapter or service.model_name, fields, params)
             return _ResponseExchange(service, fields, store, reply, params, adapter)

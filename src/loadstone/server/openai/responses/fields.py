@@ -8,7 +8,7 @@ from loadstone.errors import RequestError
 from loadstone.sampling.params import SamplingParams
 from loadstone.sampling.structured import StructuredOutputsParams
 from loadstone.server.agents.objects import note
-from loadstone.server.body import Fields, checked
+from loadstone.server.fields import Fields, checked
 from loadstone.server.openai.fields import GenerationFields
 from loadstone.server.openai.unsupported import without_unsupported
 from loadstone.server.service import Service

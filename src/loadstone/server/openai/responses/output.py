@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from loadstone.server.chatting import CallArguments, CallStart, Part, Said, Thought
 from loadstone.server.openai.responses.fields import ResponseFields
 from loadstone.server.openai.responses.items import Item, Message, Thinking, call_item
 from loadstone.server.openai.responses.store import item_id
 from loadstone.server.openai.responses.tools import Toolbox
 from loadstone.server.wire import Json
+from loadstone.text.parts import CallArguments, CallStart, Part, Said, Thought
 
 
 class Output:

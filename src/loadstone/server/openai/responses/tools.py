@@ -9,8 +9,8 @@ from pydantic import Field
 from loadstone.errors import RequestError
 from loadstone.server.agents.objects import located, note, note_left_out, read
 from loadstone.server.agents.transcript import function_tool
-from loadstone.server.body import Fields
-from loadstone.server.chatting import Named
+from loadstone.server.fields import Fields
+from loadstone.server.toolset import Named
 from loadstone.server.wire import Json
 
 SEARCH = "tool_search"
