@@ -92,7 +92,10 @@ def _gibibytes(text: str) -> int | None:
 
 def _imitating(name: str, own: list[Flag], prefix: str) -> Command:
     """`own` comes before our flags of the same name. `prefix` is that of its variables."""
-    space = Flag("--cpu-kvcache-space", "N", "--kv-cache-memory-bytes in GiB", _gibibytes, to="kv_cache_memory_bytes")
+    # Only a variable: a name without dashes cannot be typed as a flag.
+    space = Flag(
+        f"{prefix}_CPU_KVCACHE_SPACE", "N", "--kv-cache-memory-bytes in GiB", _gibibytes, to="kv_cache_memory_bytes"
+    )
     names = {flag.name for flag in own}
     listed = {title: [flag for flag in flags if flag.name not in names] for title, flags in _COMMAND.sections.items()}
     return replace(
@@ -102,7 +105,7 @@ def _imitating(name: str, own: list[Flag], prefix: str) -> Command:
         sections=listed,
         examples=[f"loadstone {name} ./model.gguf --host 127.0.0.1 --port 8080"],
         unlisted=[*_COMMAND.unlisted, space, *own],
-        variables={f"{prefix}_API_KEY": "--api-key", f"{prefix}_CPU_KVCACHE_SPACE": space.name, **KEY_VARIABLES},
+        variables={f"{prefix}_API_KEY": "--api-key", space.name: space.name, **KEY_VARIABLES},
         abbreviations=True,
     )
 
