@@ -27,8 +27,11 @@ def poisoned_pages(groups, count, place, regions=None):
 def reach_of(pieces, place, longest=None):
     """A piece is its first position, its count, its page table, and the encoder's length or None."""
     positions, ends, table_starts, pages, lone_rows, runs = [], [], [], [], [], []
+    lone_pieces, first_rows = [], []
     for start, count, table, encoded in pieces:
+        first_rows += [len(positions)] * count
         if count <= LONGEST_LONE_PIECE:
+            lone_pieces.append((len(positions), count))
             lone_rows += range(len(positions), len(positions) + count)
         else:
             runs.append(Run(len(positions), count, start, encoded or start + count, len(pages)))
@@ -37,11 +40,20 @@ def reach_of(pieces, place, longest=None):
         table_starts += [len(pages)] * count
         pages += table
     longest = longest or max((ends[row] for row in lone_rows), default=0)
-    *by_row, run_rows = (
+    *by_row, run_rows, lone_pieces, first_rows = (
         torch.tensor(each, dtype=torch.int32, device=place)
-        for each in (positions, ends, table_starts, pages, lone_rows, [run[:2] for run in runs])
+        for each in (
+            positions,
+            ends,
+            table_starts,
+            pages,
+            lone_rows,
+            [run[:2] for run in runs],
+            lone_pieces,
+            first_rows,
+        )
     )
-    return Reach(*by_row, longest, tuple(runs), run_rows.view(-1, 2))
+    return Reach(*by_row, longest, tuple(runs), run_rows.view(-1, 2), lone_pieces.view(-1, 2), first_rows)
 
 
 def as_columns(x, place):

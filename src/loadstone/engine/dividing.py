@@ -80,7 +80,8 @@ class Divisions(Sequence[Division]):
 
 
 def _tensors_of(mixtures: Sequence[Experts], part: Part) -> dict[Weight, Tensor]:
-    return {weight: part.tensors[weight] for weight in parts_of(tuple(each.experts for each in mixtures), Weight)}
+    weights = parts_of(tuple((each.experts, each.scales) for each in mixtures), Weight)
+    return {weight: part.tensors[weight] for weight in weights}
 
 
 def _counted(layers: int) -> str:

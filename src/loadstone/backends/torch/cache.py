@@ -12,6 +12,7 @@ from torch import Tensor
 from loadstone.backends.native.memory import head_bytes
 from loadstone.backends.native.pages import by_head, locate
 from loadstone.backends.torch.page_formats import bytes_of, forms_of, from_native, joined, parted, to_native
+from loadstone.backends.torch.recurrent import LayerStates
 from loadstone.model.regions import Region
 from loadstone.model.spec import CacheGroup, CacheSlot
 from loadstone.model.stage import StageSpec
@@ -61,6 +62,9 @@ class Pages:
 
     def layer(self, slot: CacheSlot) -> LayerCache:
         return LayerCache(self._stage.cache_groups[slot.group], *(part[slot.layer] for part in self._parts[slot.group]))
+
+    def states(self, slot: CacheSlot) -> LayerStates:
+        return LayerStates(self._stage.cache_groups[slot.group], self._parts[slot.group][0][slot.layer])
 
     def clone(self) -> "Pages":
         twin = copy.copy(self)

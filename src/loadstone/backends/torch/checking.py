@@ -13,6 +13,7 @@ from loadstone.backends.torch.device import Device, is_out_of_memory
 from loadstone.backends.torch.kernels import Kernels, kernels_of
 from loadstone.backends.torch.matrices import ExpertStack, Matrix
 from loadstone.backends.torch.reach import Reach
+from loadstone.backends.torch.recurrent import LayerStates
 
 logger = logging.getLogger(__name__)
 
@@ -56,6 +57,13 @@ class Examiner:
         if name in self._failed or case in self._seen:
             return (twin if name in self._failed else own)(*arguments)
         self._seen.add(case)
+        if name == "recur":
+            *given, states, reach = arguments
+            expected = twin(*given, twins_states := states.clone(), reach)
+            _require_alike(result := own(*arguments), expected)
+            for parts in zip(states.parts, twins_states.parts, strict=True):
+                _require_alike(*(part[:-1].flatten(0, 1).flatten(1) for part in parts))  # The last page is spare.
+            return result
         if name != "remember":
             _require_alike(result := own(*arguments), twin(*arguments))
             return result
@@ -75,8 +83,9 @@ def _outline(argument: Any) -> Hashable:
         case Matrix():
             return argument.rows, argument.columns, argument.layout, argument.dtype, argument.order is None
         case ExpertStack():
-            return tuple(_outline(bank.matrix) for bank in (*argument.rising, *argument.falling))
-        case LayerCache():
+            terms = argument.rising_biases, argument.falling_biases, argument.scales
+            return tuple(map(_outline, (*(bank.matrix for bank in (*argument.rising, *argument.falling)), *terms)))
+        case LayerCache() | LayerStates():
             return argument.group
         case Reach():
             return argument.longest, len(argument.runs)

@@ -18,6 +18,7 @@ _MODULES = {
     "activate": "rows",
     "remember": "attention",
     "attend": "attention",
+    "recur": "recurrence",
 }
 
 
@@ -33,6 +34,7 @@ class Kernels:
     activate: Callable[..., Tensor]
     remember: Callable[..., None]
     attend: Callable[..., Tensor]
+    recur: Callable[..., Tensor]
 
 
 def kernels_of(flavour: Flavour) -> Kernels:

@@ -18,7 +18,7 @@ from loadstone.backends.torch.weights import Weights, sharing_inputs
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import Adapted, unadapted
 from loadstone.model.adapters import Changes
-from loadstone.model.spec import Attention, Experts, FeedForward, ModelSpec, Weight
+from loadstone.model.spec import Attention, Body, Experts, FeedForward, GatedDelta, ModelSpec, Weight
 from loadstone.model.stage import StageSpec, as_stage
 from loadstone.model.step import StepLimits
 
@@ -49,7 +49,7 @@ def adapter_bytes(changes: Changes, device: Device) -> int:
 def working_bytes(spec: ModelSpec | StageSpec, limits: StepLimits, device: Device) -> int:
     """An upper estimate of all but the weights and the cache."""
     stage = as_stage(spec)
-    per_token = max(map(_floats_within, stage.bodies), default=0) + 8 * stage.width
+    per_token = max(map(_floats_within, stage.bodies), default=0) + 8 * stage.width + 5 * stage.carried_width
     rows = max(limits.tokens, limits.encoder_tokens) + limits.outputs  # Graphs have memory of their own.
     logits = 4 * _COPIES_OF_LOGITS * limits.outputs * stage.vocab_size if stage.head else 0
     fixed = _FOR_KERNELS + _FOR_LIBRARIES * device.is_gpu
@@ -74,7 +74,7 @@ def measured_working_bytes(
     model.warm_up(only_largest=True)
     model.rehearse_largest_step(context)
     torch.cuda.synchronize(device.place)
-    peak = torch.cuda.max_memory_reserved(device.place)
+    peak = torch.cuda.max_memory_reserved(device.place) - 2 * sum(map(page_bytes, stage.cache_groups))  # Not the cache.
     del model
     gc.collect()
     free = device.free_memory()
@@ -87,10 +87,12 @@ def _beside_a_pass(stage: StageSpec, limits: StepLimits) -> int:
     return spare_pages + (sampling.working_bytes(limits.outputs, stage.vocab_size) if stage.head else 0)
 
 
-def _floats_within(body: Attention | FeedForward | Experts) -> int:
+def _floats_within(body: Body) -> int:
     match body:
         case Attention():
-            return 5 * body.query.weight.shape[0] + 4 * body.key.weight.shape[0]
+            return (5 + 2 * bool(body.gate)) * body.query.weight.shape[0] + 4 * body.key.weight.shape[0]
+        case GatedDelta():
+            return 14 * body.key.weight.shape[0] + 9 * body.value.weight.shape[0] + 256 * body.decay.weight.shape[0]
         case FeedForward():
             return 5 * body.up.weight.shape[0]
         case Experts():

@@ -132,8 +132,8 @@ class TorchModel:
     def _taken(self, name: str, taken: States, tokens: int) -> torch.Tensor | None:
         if not self._takes(name):
             return None
-        if name not in taken or tuple(taken[name].shape) != (tokens, self._stage.width):
-            raise ValueError(f"this stage must be given {name} states of shape {tokens, self._stage.width}")
+        if name not in taken or tuple(taken[name].shape) != (tokens, self._stage.taken_width):
+            raise ValueError(f"this stage must be given {name} states of shape {tokens, self._stage.taken_width}")
         return sent(taken[name], self.device.place)
 
     def _takes(self, name: str) -> bool:
@@ -163,7 +163,7 @@ class TorchModel:
 
     def _rehearse(self, step: Step) -> None:
         def states(pieces: Sequence[Piece]) -> torch.Tensor:
-            shape = sum(len(piece.token_ids) for piece in pieces), self._stage.width
+            shape = sum(len(piece.token_ids) for piece in pieces), self._stage.taken_width
             return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
         self.run_stage(step, {ENCODED: states(step.encodings), HIDDEN: states(step.pieces)})
@@ -190,7 +190,7 @@ class TorchModel:
             votes = ranks.sum(torch.tensor([votes], dtype=torch.float32, device=self.device.place))[0].tolist()
         sizes = sizes[: next((index for index, veto in enumerate(votes[1:]) if veto), None)]
         if sizes:
-            width = self._stage.width if self._takes(HIDDEN) else None
+            width = self._stage.taken_width if self._takes(HIDDEN) else None
             self._graphs = Graphs(self.device, sizes, width, by_context=bool(votes[0]), may_fail=ranks is None)
         return sizes
 

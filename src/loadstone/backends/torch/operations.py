@@ -1,6 +1,7 @@
 """The forward pass's operations for one step. Each only hands work to the device, and waits for none."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -19,6 +20,7 @@ from loadstone.model.spec import (
     CacheGroup,
     CacheSlot,
     Experts,
+    GatedDelta,
     Linear,
     Norm,
     Rotary,
@@ -60,7 +62,7 @@ class Operations:
         self._weights, self._kernels, self._device = weights, kernels, weights.device
         self._groups, self._pages, self._rows, self._adapted = groups, pages, rows, adapted
         self._collectives, self._of_encoder = collectives, of_encoder
-        self._turns: dict[Rotary, Tensor] = {}
+        self._turns: dict[tuple[Rotary, bool], Tensor] = {}
         self._has_outputs_only = False
 
     def embed(self, table: Weight, by_position: bool = False) -> Tensor:
@@ -73,6 +75,9 @@ class Operations:
         return x
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.head_size and not norm.weight:
+            heads = x.reshape(-1, norm.head_size)
+            return self._kernels.normalise(heads, None, None, norm.epsilon, norm.centred, torch.float32).view(x.shape)
         weight, bias = (self._weights.vectors[each] if each else None for each in (norm.weight, norm.bias))
         # What is normalised head by head goes on to attention, which takes more bits than a product does.
         dtype = self._device.narrow if weight is None or len(weight) == x.shape[1] else torch.float32
@@ -85,8 +90,11 @@ class Operations:
     def add(self, x: Tensor, other: Tensor) -> Tensor:
         return x.float() + other
 
-    def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x.float() * factor
+    def scale(self, x: Tensor, factor: float | Weight) -> Tensor:
+        return x.float() * (self._weights.vectors[factor] if isinstance(factor, Weight) else factor)
+
+    def gated(self, x: Tensor, gate: Tensor, activation: Activation | None) -> Tensor:
+        return self._kernels.activate(gate, x, activation, self._device.narrow)
 
     def soft_cap(self, x: Tensor, cap: float) -> Tensor:
         return (x / cap).tanh_().mul_(cap)
@@ -112,11 +120,11 @@ class Operations:
         return self._kernels.mix(x, scores, stack, experts.active, experts.normalised, experts.first, activation)
 
     def rotate(self, x: Tensor, rotary: Rotary, head_size: int) -> Tensor:
-        if (turns := self._turns.get(rotary)) is None:
-            usual, *long = self._weights.frequencies[rotary]
-            chosen = torch.where(self._rows.is_long[:, None] > 0, long[0], usual) if long else usual
-            angles = self._rows.positions[:, None] * chosen
-            turns = self._turns[rotary] = torch.stack((angles.cos(), angles.sin()), 1).mul_(rotary.scale)
+        if (turns := self._turns.get(key := (rotary, self._has_outputs_only))) is None:
+            (usual, *long), rows = self._weights.frequencies[rotary], self._current_rows
+            chosen = torch.where(rows.is_long[:, None] > 0, long[0], usual) if long else usual
+            angles = rows.positions[:, None] * chosen
+            turns = self._turns[key] = torch.stack((angles.cos(), angles.sin()), 1).mul_(rotary.scale)
         return self._kernels.rotate(x, turns, head_size, rotary.adjacent)
 
     def remember(self, keys: Tensor, values: Tensor, slot: CacheSlot) -> None:
@@ -124,9 +132,14 @@ class Operations:
 
     def attend(self, queries: Tensor, attention: Attention) -> Tensor:
         slot, bias = attention.cache, attention.position_bias
-        cache, reach, window = self._pages.layer(slot), self._rows.reaches[slot.group], self._groups[slot.group].window
+        cache, reach = self._pages.layer(slot), self._current_rows.reaches[slot.group]
+        window, sinks = self._groups[slot.group].window, attention.sinks and self._weights.vectors[attention.sinks]
         scoring = attention.scale, window, attention.soft_cap, self._weights.position_biases[bias] if bias else None
-        return self._kernels.attend(queries, cache, reach, *scoring, self._device.dtype)
+        return self._kernels.attend(queries, cache, reach, *scoring, self._device.dtype, sinks)
+
+    def recur(self, inputs: Sequence[Tensor], strengths: Tensor, decays: Tensor, rule: GatedDelta) -> Tensor:
+        cache, reach = self._pages.states(rule.cache), self._rows.reaches[rule.cache.group]
+        return self._kernels.recur(*inputs, strengths, decays, self._weights.rules[rule.cache], cache, reach)
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         self._has_outputs_only = True  # Nothing with a row for every token comes after this.
@@ -134,6 +147,9 @@ class Operations:
 
     def columns(self, x: Tensor, columns: range) -> Tensor:
         return x[:, columns.start : columns.stop]
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part.float() for part in parts], 1)
 
     def sum(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         total = self._ranks().sum(x.float())
@@ -144,6 +160,14 @@ class Operations:
 
     def gather_on_first(self, x: Tensor, widths: Sequence[int]) -> Tensor | None:
         return self._ranks().gather_on_first(x.float(), widths)
+
+    @property
+    def _current_rows(self) -> Rows:
+        return self._output_rows if self._has_outputs_only else self._rows
+
+    @cached_property
+    def _output_rows(self) -> Rows:
+        return self._rows.of_outputs()
 
     def _ranks(self) -> Collectives:
         if self._collectives is None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from loadstone.backends.torch.recurrent import head_floats
 from loadstone.model.spec import CacheGroup
 from loadstone.model.step import PAGE_TOKENS
 
@@ -25,7 +26,9 @@ def hadamard_size(group: CacheGroup) -> int:
 
 
 def forms_of(group: CacheGroup) -> list[Form]:
-    """Keys and values; and for int8 the keys' scales, the values' scales and the anchor."""
+    """Keys and values; and for int8 the keys' scales, the values' scales and the anchor. A recurrent head has one."""
+    if group.recurrence:
+        return [(torch.float32, (head_floats(group),))]
     tokens = (PAGE_TOKENS, padded_size(group))
     if group.dtype == "float16":
         return [(torch.float16, tokens)] * 2
@@ -48,6 +51,8 @@ def parted(heads: Tensor, forms: Sequence[Form]) -> list[Tensor]:
 
 
 def to_native(parts: Sequence[Tensor], group: CacheGroup) -> Tensor:
+    if group.recurrence:
+        return joined(parts)
     if group.dtype == "float16":
         keys, values = parts
         # The native kernels count on finite values, even in slots that were never written.
@@ -59,6 +64,8 @@ def to_native(parts: Sequence[Tensor], group: CacheGroup) -> Tensor:
 
 def from_native(heads: Tensor, group: CacheGroup) -> list[Tensor]:
     size, forms = padded_size(group), forms_of(group)
+    if group.recurrence:
+        return parted(heads, forms)
     if group.dtype == "float16":
         keys, values = parted(heads, [(torch.float16, (group.head_size, PAGE_TOKENS)), forms[1]])
         return [pad(keys.mT, (0, size - group.head_size)), values]

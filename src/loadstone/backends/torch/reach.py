@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 LONGEST_LONE_PIECE = 8
@@ -39,3 +40,15 @@ class Reach:
     """Never in a graph."""
     run_rows: Tensor
     """The first row and count of each run."""
+    lone_pieces: Tensor
+    """The same of the other pieces. In a graph there are as many as rows, and some may be empty."""
+    first_rows: Tensor
+    """For each row, the first of its piece."""
+
+    def of_rows(self, rows: Tensor, longest: int) -> "Reach":
+        """For attention alone, with each of them lone."""
+        own, none = torch.arange(len(rows), dtype=torch.int32, device=rows.device), self.run_rows[:0]
+        positions, ends, starts = (
+            each.index_select(0, rows) for each in (self.positions, self.ends, self.table_starts)
+        )
+        return Reach(positions, ends, starts, self.pages, own, longest, (), none, none, own)

@@ -1,7 +1,7 @@
 """A step as the device reads it: a few numbers for each row, in one array that is sent in one copy."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import numpy as np
@@ -25,6 +25,15 @@ class Rows:
     output_rows: torch.Tensor
     reaches: tuple[Reach, ...]
     """For each cache group."""
+    longest_output: int
+    """As `Reach.longest`."""
+
+    def of_outputs(self) -> "Rows":
+        rows = self.output_rows
+        by_row = (each.index_select(0, rows) for each in (self.token_ids, self.positions, self.is_long))
+        token_ids, positions, is_long = by_row
+        reaches = tuple(reach.of_rows(rows, self.longest_output) for reach in self.reaches)
+        return replace(self, token_ids=token_ids, positions=positions, is_long=is_long, reaches=reaches)
 
 
 class Indices:
@@ -39,6 +48,7 @@ class Indices:
         self.pages = len(self._pages)
         ends = np.maximum(self._starts + self._counts, self._encoded)
         self.longest = int(ends[self._counts <= LONGEST_LONE_PIECE].max(initial=1))
+        self._longest_of_all = int(ends.max())
 
     def packed(self, rows: int | None = None) -> tuple[NDArray[np.int32], list[slice]]:
         """With `rows`, every section but the last has a place that depends on nothing else, as a graph needs."""
@@ -47,6 +57,10 @@ class Indices:
         def padded(values: NDArray[np.int32], filler: int) -> NDArray[np.int32]:
             return np.concatenate((values, np.full(padding, filler, np.int32))) if padding else values
 
+        pieces, spare_rows = np.stack((self._firsts, counts), 1), np.arange(self.tokens, self.tokens + padding)
+        lone = np.concatenate(
+            (pieces[counts <= LONGEST_LONE_PIECE], np.stack((spare_rows, np.ones_like(spare_rows)), 1))
+        )
         sections: list[NDArray[np.integer]] = [
             padded(self._token_ids, 0),
             padded(self._positions, 0),
@@ -55,7 +69,9 @@ class Indices:
             padded(self._positions + 1, 1),
             padded(self._encoded.repeat(counts), 1),
             np.flatnonzero(padded((counts <= LONGEST_LONE_PIECE).repeat(counts), True)),
-            np.stack((self._firsts, counts), 1)[self._runs].ravel(),
+            pieces[self._runs].ravel(),
+            np.concatenate((lone.ravel(), np.zeros(2 * (rows - len(lone)) if rows else 0, np.int32))),
+            np.concatenate((self._firsts.repeat(counts), spare_rows)),
             *(padded(starts.repeat(counts), self.pages + group) for group, starts in enumerate(self._tables.T)),
             np.concatenate((self._pages, self._bounds.pages)),
         ]
@@ -68,7 +84,8 @@ class Indices:
 
     def rows_in(self, flat: torch.Tensor, places: Sequence[slice], longest: int) -> Rows:
         """Views of what `packed` gave, once that is on the device."""
-        token_ids, positions, is_long, outputs, ends, encoded, lone, runs, *tables = (flat[at] for at in places[:-1])
+        token_ids, positions, is_long, outputs, ends, encoded, lone, *others = (flat[at] for at in places[:-1])
+        runs, lone_pieces, first_rows, *tables = others
         pages, run_rows = flat[places[-1].start :], runs.view(-1, 2)
         reaches = (
             Reach(
@@ -80,10 +97,12 @@ class Indices:
                 longest=longest,
                 runs=self._runs_in(index),
                 run_rows=run_rows,
+                lone_pieces=lone_pieces.view(-1, 2),
+                first_rows=first_rows,
             )
             for index, group in enumerate(self._bounds.groups)
         )
-        return Rows(token_ids, positions, is_long, outputs, tuple(reaches))
+        return Rows(token_ids, positions, is_long, outputs, tuple(reaches), max(longest, self._longest_of_all))
 
     def _runs_in(self, group: int) -> tuple[Run, ...]:
         ends = self._encoded if self._bounds.groups[group].of_encoder else self._starts + self._counts

@@ -1,7 +1,7 @@
 """A stage's weights on a device. Matrices that share an input become one, where their types allow."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,9 +10,22 @@ from loadstone.backends.native.values import require
 from loadstone.backends.torch.device import Device
 from loadstone.backends.torch.kernels import kernels_of
 from loadstone.backends.torch.matrices import ExpertStack, Matrix, joinable, load_experts, load_matrix
+from loadstone.backends.torch.recurrent import Rule
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import Adapted, transposed, unadapted
-from loadstone.model.spec import Attention, Experts, FeedForward, Frequencies, Linear, ModelSpec, Weight
+from loadstone.model.spec import (
+    Attention,
+    CacheGroup,
+    Embedding,
+    Experts,
+    FeedForward,
+    Frequencies,
+    GatedDelta,
+    Linear,
+    ModelSpec,
+    Weight,
+    parts_of,
+)
 from loadstone.model.stage import StageSpec, as_stage
 from loadstone.progress import Progress, no_progress
 
@@ -73,15 +86,18 @@ class Weights:
         self._unread = {unadapted(tensors[weight]) for weight in matrices}
         self._progress, self._done, self._total = progress, 0, sum(tensor.nbytes for tensor in self._unread)
 
-        self.vectors = {
-            weight: self._floats(each.to_float32()) for weight, each in tensors.items() if len(weight.shape) == 1
-        }
+        rules = [body for body in stage.bodies if isinstance(body, GatedDelta)]
+        experts = (expert for body in stage.bodies if isinstance(body, Experts) for expert in body.experts)
+        stacked = {it.bias for each in experts for it in _linears(each)} | {it for each in rules for it in each.filters}
+        vectors = (weight for weight in tensors if len(weight.shape) == 1 and weight not in stacked)
+        self.vectors = {weight: self._floats(tensors[weight].to_float32()) for weight in vectors}
+        self.rules = {rule.cache: self._rule(rule, stage.cache_groups[rule.cache.group]) for rule in rules}
         self.tables = {table: self._table(table) for table in tables_of(stage)}
         self.products = {
             group: self._products(group, torch.float32 if is_router else device.dtype)
             for group, is_router in groups.items()
         }
-        self.experts = {body.router.weight: self._experts(body.experts) for body in mixtures}
+        self.experts = {body.router.weight: self._experts(body) for body in mixtures}
         attentions = [body for body in stage.bodies if isinstance(body, Attention)]
         self.frequencies = {
             rotary: [self._frequencies(each) for each in (rotary.frequencies, rotary.long_frequencies) if each]
@@ -99,6 +115,15 @@ class Weights:
         values, divisors = np.array(frequencies.values, np.float32), frequencies.divisors
         return self._floats(values / self._tensors[divisors].to_float32() if divisors else values)
 
+    def _rule(self, rule: GatedDelta, group: CacheGroup) -> Rule:
+        assert group.recurrence
+        require(group.recurrence.value_size % 16 == 0, "a recurrent head's values must fill whole vectors")
+        shape = group.kv_heads, -1, group.recurrence.taps
+        filters = np.concatenate([self._tensors[each].to_float32().reshape(shape) for each in rule.filters], 1)
+        return Rule(
+            self._floats(filters.transpose(2, 0, 1)), self.vectors[rule.decay_bias], self.vectors[rule.decay_rates]
+        )
+
     def _table(self, table: Weight) -> tuple[Matrix, Update | None]:
         tensor = self._tensors[table]
         return self._matrix((unadapted(tensor),), self.device.dtype), self._update(tensor, for_table=True)
@@ -113,11 +138,8 @@ class Weights:
         return [self._product(run, dtype) for run in runs]
 
     def _product(self, linears: Sequence[Linear], dtype: torch.dtype) -> Product:
-        widths, bias = [linear.weight.shape[0] for linear in linears], None
-        if any(linear.bias for linear in linears):
-            zeros = torch.zeros(max(widths), device=self.device.place)
-            bias = torch.cat([self.vectors[it.bias] if it.bias else zeros[: it.weight.shape[0]] for it in linears])
-            require(len(bias) == sum(widths), "a bias must have a value for each row")
+        widths, biases = [linear.weight.shape[0] for linear in linears], self._biases([linears])
+        bias = None if biases is None else biases[0]
         updates = tuple(self._update(self._tensors[linear.weight]) for linear in linears)
         return Product(tuple(linears), widths, self._matrix(self._bases(linears), dtype), bias, updates)
 
@@ -133,15 +155,28 @@ class Weights:
             self._note_read(tensors)
         return self._matrices[tensors, dtype]
 
-    def _experts(self, experts: Sequence[FeedForward]) -> ExpertStack:
-        each = [_linears(expert) for expert in experts]
+    def _experts(self, body: Experts) -> ExpertStack:
+        each = [_linears(expert) for expert in body.experts]
         require(all(len(linears) == 3 for linears in each), "experts must be gated")
-        require(not any(linear.bias for linears in each for linear in linears), "experts cannot have biases")
         gates, ups, downs = ([self._tensors[linear.weight] for linear in role] for role in zip(*each, strict=True))
         require(not any(isinstance(it, Adapted) for it in (*gates, *ups, *downs)), "an adapter cannot be applied here")
         stack = load_experts(gates, ups, downs, self.device.place, self.device.dtype)
         self._note_read([*gates, *ups, *downs])
-        return stack
+        rising, falling = self._biases([it[:2] for it in each]), self._biases([it[2:] for it in each])
+        scales = self.vectors[body.scales] if body.scales else None
+        return replace(stack, rising_biases=rising, falling_biases=falling, scales=scales)
+
+    def _biases(self, rows: Sequence[Sequence[Linear]]) -> torch.Tensor | None:
+        """Those of each row's linears side by side, if any has one."""
+
+        def values(linear: Linear) -> np.ndarray:
+            outputs = linear.weight.shape[:1]
+            require(linear.bias is None or linear.bias.shape == outputs, "a bias must have a value for each row")
+            return self._tensors[linear.bias].to_float32() if linear.bias else np.zeros(outputs, np.float32)
+
+        if not any(linear.bias for row in rows for linear in row):
+            return None
+        return self._floats(np.stack([np.concatenate([values(linear) for linear in row]) for row in rows]))
 
     def _note_read(self, tensors: Sequence[Tensor]) -> None:
         self._done += sum(tensor.nbytes for tensor in self._unread.intersection(tensors))
@@ -150,25 +185,33 @@ class Weights:
 
 
 def tables_of(stage: StageSpec) -> list[Weight]:
-    embeddings = [stack.embedding for stack in (stage.encoder, stage.decoder) if stack and stack.embedding]
-    return [table for each in embeddings for table in (each.table, each.positions) if table]
+    return [table for embedding in _embeddings(stage) for table in embedding.tables]
 
 
 def sharing_inputs(stage: StageSpec) -> Iterator[tuple[tuple[Linear, ...], bool]]:
     """The linears that the forward pass asks for together, and whether they are a router, which rounding would sway."""
-    alone = [stack.embedding.projection for stack in (stage.encoder, stage.decoder) if stack and stack.embedding]
+    alone: list[Linear | None] = list(parts_of(_embeddings(stage), Linear))
     for body in stage.bodies:
         match body:
             case Attention():
-                yield ((body.key, body.value) if body.crosses else (body.query, body.key, body.value)), False
-                alone += [body.output, body.query if body.crosses else None]
+                yield body.inputs, False
+                if body.crosses or (body.sharing and body.sharing.role == "recomputes"):
+                    yield body.remembered, False
+                alone.append(body.output)
+            case GatedDelta():
+                yield body.inputs, False
+                alone.append(body.output)
             case FeedForward():
                 yield _linears(body)[:-1], False
-                alone.append(body.down)
+                alone += [body.down, body.share]
             case Experts():
                 yield (body.router,), True
     alone += [stage.head.projection, stage.head.linear] if stage.head else []
     yield from (((linear,), False) for linear in alone if linear)
+
+
+def _embeddings(stage: StageSpec) -> tuple[Embedding, ...]:
+    return tuple(stack.embedding for stack in (stage.encoder, stage.decoder) if stack and stack.embedding)
 
 
 def _linears(body: FeedForward) -> tuple[Linear, ...]:

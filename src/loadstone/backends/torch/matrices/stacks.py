@@ -41,6 +41,11 @@ class ExpertStack:
     rising: tuple[Bank, ...]
     """Between them they give each expert's gate, then its up."""
     falling: tuple[Bank, ...]
+    rising_biases: torch.Tensor | None = None
+    falling_biases: torch.Tensor | None = None
+    """A row for each expert."""
+    scales: torch.Tensor | None = None
+    """Of each expert's result, numbered as the router's scores are."""
 
     @property
     def dtype(self) -> torch.dtype:

@@ -25,18 +25,20 @@ def attend(
     soft_cap: float | None,
     biases: Tensor | None,
     dtype: torch.dtype,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Scores are scaled, then capped, then biased. A window counts the row's own token.
 
     `biases` has a row for each head, by key position less query position, from -n to n. Greater distances share its
-    ends. `dtype` is the device's: the result is bfloat16 if that is, and otherwise float32.
+    ends. `dtype` is the device's: the result is bfloat16 if that is, and otherwise float32. `sinks` has each
+    head's score for one more key, whose value is zero.
     """
     group = cache.group
     heads = in_stored_basis(queries, group)
     heads = heads.unflatten(1, (group.kv_heads, heads.shape[1] // group.kv_heads))
     out = torch.empty_like(heads)
     for rows, span in _batches(reach, window, group.of_encoder):
-        out[rows] = _attend(heads[rows], rows, span, cache, reach, scale, window, soft_cap, biases)
+        out[rows] = _attend(heads[rows], rows, span, cache, reach, scale, window, soft_cap, biases, sinks)
     return in_model_basis(out.flatten(1, 2), group).to(torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
 
 
@@ -62,6 +64,7 @@ def _attend(
     window: int | None,
     soft_cap: float | None,
     biases: Tensor | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """The queries, and the results, are by sequence, row, key head, and query head of that."""
     sequences, count, kv_heads, sharers, size = queries.shape
@@ -89,6 +92,8 @@ def _attend(
         weights, fading = scores.sub_(highest).exp_(), (before - highest).exp_()
         total = weights.sum(3, keepdim=True).addcmul_(total, fading)
         mixed = (weights @ values).addcmul_(mixed, fading)
+    if sinks is not None:
+        total += (sinks.view(kv_heads, sharers, 1).repeat(1, count, 1) - highest).exp_()
     return (mixed / total).unflatten(2, (count, sharers)).transpose(1, 2)
 
 

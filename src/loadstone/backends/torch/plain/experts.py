@@ -23,13 +23,16 @@ def mix(
         shares = scores[chunk].softmax(1).gather(1, chosen)
         if normalised:
             shares /= shares.sum(1, keepdim=True)
+        if stack.scales is not None:
+            shares *= stack.scales[chosen]
         experts = chosen - first
         is_absent = (experts < 0) | (experts >= stack.count)
         experts = experts.masked_fill_(is_absent, stack.count).flatten()
         through = partial(_gathered, experts) if stack.can_be_captured("plain", len(x)) else _grouped(experts, stack)
         inputs = x[chunk, None].expand(-1, active, -1).flatten(0, 1)
-        gates, ups = through(inputs, stack.rising, 2 * stack.inner).split(stack.inner, 1)
+        gates, ups = _biased(through(inputs, stack.rising, 2 * stack.inner), stack.rising_biases, experts).chunk(2, 1)
         outputs = through(activate(gates, ups, activation, torch.float32), stack.falling, stack.width)
+        outputs = _biased(outputs, stack.falling_biases, experts)
         result[chunk] = outputs.unflatten(0, (-1, active)).mul_(shares.masked_fill_(is_absent, 0)[:, :, None]).sum(1)
     return result
 
@@ -37,6 +40,10 @@ def mix(
 def token_chunks(tokens: int, stack: ExpertStack, active: int) -> list[slice]:
     """Each reads the experts again, so they are as long as two chunks of weights allow."""
     return chunks(tokens, active * max(2 * stack.inner, stack.width) // 2)
+
+
+def _biased(x: Tensor, biases: Tensor | None, experts: Tensor) -> Tensor:
+    return x if biases is None else x.add_(biases[experts.clamp(max=len(biases) - 1)])
 
 
 def _gathered(experts: Tensor, x: Tensor, banks: Sequence[Bank], width: int) -> Tensor:

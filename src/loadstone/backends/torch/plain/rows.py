@@ -1,5 +1,6 @@
 """Operations on each token's values by themselves. The arithmetic is float32."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -8,7 +9,9 @@ from torch.nn import functional
 
 from loadstone.model.spec import Activation
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "sigmoid": torch.sigmoid,
     "silu": functional.silu,
     "relu": functional.relu,
     "gelu": functional.gelu,
@@ -40,7 +43,11 @@ def rotate(x: Tensor, turns: Tensor, head_size: int, adjacent: bool) -> Tensor:
     return out.flatten(1)
 
 
-def activate(gate: Tensor | None, up: Tensor, activation: Activation, out_dtype: torch.dtype) -> Tensor:
-    """activation(gate) * up, or without a gate, activation(up)"""
+def activate(gate: Tensor | None, up: Tensor, activation: Activation | None, out_dtype: torch.dtype) -> Tensor:
+    """activation(gate) * up, or without a gate, activation(up). A gate of one column serves all."""
+    if activation == "clamped_swiglu":
+        assert gate is not None
+        gate = gate.float().clamp(max=7)
+        return (up.float().clamp(-7, 7).add_(1) * gate).mul_((1.702 * gate).sigmoid_()).to(out_dtype)
     function = _ACTIVATIONS[activation]
-    return (function(up.float()) if gate is None else function(gate.float()).mul_(up)).to(out_dtype)
+    return (function(up.float()) if gate is None else function(gate.float()) * up).to(out_dtype)

@@ -34,6 +34,7 @@ def attend(
     soft_cap: float | None,
     biases: Tensor | None,
     dtype: torch.dtype,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Unless `dtype` is float32, queries and weights are rounded to float16 for the tensor cores."""
     group, out_dtype = cache.group, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
@@ -57,8 +58,9 @@ def attend(
         tiles = _tiles(columns, exact, False, fetches_more)
         programs = group.kv_heads * sum(-(-run.count * sharers // tiles.queries) for run in reach.runs)
         attend_runs[(programs,)](
-            out, reach.run_rows, len(reach.runs), *shared, *tiles[:2], num_warps=tiles.warps, num_stages=tiles.stages
-        )
+            out, sinks, reach.run_rows, len(reach.runs), *shared, *tiles[:2],
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
     if rows := len(reach.lone_rows):
         tiles = _tiles(columns, exact, True, fetches_more)
         programs = rows * group.kv_heads * -(-sharers // tiles.queries)
@@ -68,7 +70,7 @@ def attend(
             partials, reach.lone_rows, wanted, *shared, *tiles[:2], num_warps=tiles.warps, num_stages=tiles.stages
         )
         merge_splits[(rows * heads,)](
-            out, partials, reach.lone_rows, reach.ends, window, wanted, splits, heads, size, padded, columns
+            out, sinks, partials, reach.lone_rows, reach.ends, window, wanted, splits, heads, size, padded, columns
         )
     return transformed(out, padded, group.head_size, group, out_dtype) if coded else out
 

@@ -28,8 +28,9 @@ def mix(
         experts, shares = _routed(scores[chunk], stack, active, normalised, first)
         tokens = chunk.stop - chunk.start
         groups = _grouped(experts, stack, tokens, scores.shape[1]) if tokens > MOST_LONE_TOKENS else None
-        gates, ups = _through(x[chunk], stack.rising, 2 * stack.inner, experts, groups).split(stack.inner, 1)
-        outputs = _through(activate(gates, ups, activation, narrow), stack.falling, stack.width, experts, groups)
+        gates, ups = _through(x[chunk], stack.rising, stack.rising_biases, 2 * stack.inner, experts, groups).chunk(2, 1)
+        inner = activate(gates, ups, activation, narrow)
+        outputs = _through(inner, stack.falling, stack.falling_biases, stack.width, experts, groups)
         _combine[(tokens, -(-stack.width // _BLOCK))](
             outputs, experts, shares, result[chunk], stack.width, active, _BLOCK
         )
@@ -41,7 +42,7 @@ def _routed(scores: Tensor, stack: ExpertStack, active: int, normalised: bool, f
     tokens, total = scores.shape
     experts, shares = (scores.new_empty(tokens * active, dtype=kind) for kind in (torch.int32, torch.float32))
     sizes = total, triton.next_power_of_2(total), active, normalised
-    _route[(tokens,)](scores, scores.stride(0), first, stack.count, experts, shares, *sizes, num_warps=1)
+    _route[(tokens,)](scores, scores.stride(0), first, stack.count, stack.scales, experts, shares, *sizes, num_warps=1)
     return experts, shares
 
 
@@ -51,7 +52,9 @@ def _grouped(experts: Tensor, stack: ExpertStack, tokens: int, total: int) -> Gr
     return Groups(slots, counts, -(-len(experts) // total))
 
 
-def _through(x: Tensor, banks: Sequence[Bank], width: int, experts: Tensor, groups: Groups | None) -> Tensor:
+def _through(
+    x: Tensor, banks: Sequence[Bank], biases: Tensor | None, width: int, experts: Tensor, groups: Groups | None
+) -> Tensor:
     """A row for each slot, which is never written or used if the stack lacks its expert."""
     out = x.new_empty((len(experts), width), dtype=torch.float32)
     for bank in banks:
@@ -60,12 +63,14 @@ def _through(x: Tensor, banks: Sequence[Bank], width: int, experts: Tensor, grou
             tiled_products.multiply_groups(x, bank.matrix, out[:, bank.outputs], choices, groups)
         else:
             lone_products.multiply(x, bank.matrix, out[:, bank.outputs], choices=choices)
+    if biases is not None:
+        _add_biases[(len(out), -(-width // _BLOCK))](out, experts, biases, width, _BLOCK)
     return out
 
 
 @triton.jit(do_not_specialize=["scores", "stride", "first", "held"])
 def _route(
-    scores, stride, first, held, experts, shares,
+    scores, stride, first, held, scales, experts, shares,
     TOTAL: tl.constexpr, BLOCK: tl.constexpr, ACTIVE: tl.constexpr, NORMALISED: tl.constexpr,
 ):  # fmt: skip
     token, numbers = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -78,6 +83,8 @@ def _route(
         ranks = tl.where(numbers == chosen, rank, ranks)
     weights = tl.exp(own - tl.max(keys))
     total = tl.sum(tl.where(ranks < ACTIVE, weights, 0.0) if NORMALISED else weights)
+    if scales is not None:
+        weights *= tl.load(scales + numbers, numbers < TOTAL, 0.0)
     is_held, slots = (numbers >= first) & (numbers < first + held), token * ACTIVE + ranks
     tl.store(experts + slots, tl.where(is_held, numbers - first, -1), ranks < ACTIVE)
     tl.store(shares + slots, weights / total, ranks < ACTIVE)
@@ -93,6 +100,14 @@ def _group(experts, count, tokens, slots_of, counts, BLOCK: tl.constexpr):
         tl.store(slots_of + found + tl.cumsum(is_own.to(tl.int32), 0) - 1, slots, is_own)
         found += tl.sum(is_own.to(tl.int32))
     tl.store(counts + expert, found)
+
+
+@triton.jit
+def _add_biases(out, experts, biases, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    slot, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(experts + slot)
+    live, sums = (columns < WIDTH) & (expert >= 0), out + slot * WIDTH + columns
+    tl.store(sums, tl.load(sums, live) + tl.load(biases + expert * WIDTH + columns, live), live)
 
 
 @triton.jit

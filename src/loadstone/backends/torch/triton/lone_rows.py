@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from loadstone.backends.torch.triton.pages import INDICES
-from loadstone.backends.torch.triton.softmax import LOWEST, sweep
+from loadstone.backends.torch.triton.softmax import LOWEST, sweep, with_sinks
 
 MOST_SPLITS = tl.constexpr(64)
 SUMMARY = tl.constexpr(4)
@@ -60,8 +60,9 @@ def attend_splits(
 
 @triton.jit(do_not_specialize=["wanted", "splits", "window", *INDICES])
 def merge_splits(
-    out: tl.tensor, partials: tl.tensor, lone_rows: tl.tensor, ends: tl.tensor, window: tl.tensor, wanted: tl.tensor,
-    splits: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr,
+    out: tl.tensor, sinks: tl.tensor, partials: tl.tensor, lone_rows: tl.tensor, ends: tl.tensor, window: tl.tensor,
+    wanted: tl.tensor, splits: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     program = tl.program_id(0)
     row = tl.load(lone_rows + program // HEADS).to(tl.int64)
@@ -72,6 +73,7 @@ def merge_splits(
     highs = tl.load(summaries, every < used, LOWEST)
     highest = tl.max(highs)
     total = tl.sum(tl.load(summaries + 1, every < used, 0) * tl.exp2(highs - highest))
+    total = with_sinks(total, highest, sinks, program % HEADS)
     mixed = tl.zeros([_SPLITS_AT_ONCE, COLUMNS], tl.float32)
     for first in range(0, used, _SPLITS_AT_ONCE):
         some = first + tl.arange(0, _SPLITS_AT_ONCE)[:, None]

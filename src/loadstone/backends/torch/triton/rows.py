@@ -38,12 +38,13 @@ def rotate(x: Tensor, turns: Tensor, head_size: int, adjacent: bool) -> Tensor:
     return out
 
 
-def activate(gate: Tensor | None, up: Tensor, activation: Activation, out_dtype: torch.dtype) -> Tensor:
+def activate(gate: Tensor | None, up: Tensor, activation: Activation | None, out_dtype: torch.dtype) -> Tensor:
     out = torch.empty(up.shape, dtype=out_dtype, device=up.device)
     if out.numel():
         (rows, width), gate_stride = up.shape, 0 if gate is None else gate.stride(0)
+        is_one_gate = gate is not None and gate.shape[1] == 1
         _activate[(rows, -(-width // VALUES_AT_ONCE))](
-            gate, up, out, gate_stride, up.stride(0), width, activation, VALUES_AT_ONCE
+            gate, up, out, gate_stride, up.stride(0), width, activation or "none", is_one_gate, VALUES_AT_ONCE
         )
     return out
 
@@ -123,22 +124,32 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = tl.where(x < 0, 0, x)  # A maximum would drop NaN.
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
-    else:
-        tl.static_assert(ACTIVATION == "gelu_tanh")
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > 7, 7, x)
+        x /= 1 + tl.exp(-1.702 * x)
+    elif ACTIVATION == "gelu_tanh":
         x /= 1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(y)) / 2 is logistic in 2y.
+    else:
+        tl.static_assert(ACTIVATION == "none")
     return x
 
 
 @triton.jit
 def _activate(
     gate: tl.tensor, up: tl.tensor, out: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, width: tl.tensor,
-    ACTIVATION: tl.constexpr, COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ONE_GATE: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < width
     values = tl.load(up + row * up_stride + columns, inside).to(tl.float32)
+    if ACTIVATION == "clamped_swiglu":
+        values = tl.where(values > 7, 7, tl.where(values < -7, -7, values)) + 1
     if gate is None:
         values = activated(values, ACTIVATION)
+    elif ONE_GATE:
+        values *= activated(tl.load(gate + row * gate_stride).to(tl.float32), ACTIVATION)
     else:
         values *= activated(tl.load(gate + row * gate_stride + columns, inside).to(tl.float32), ACTIVATION)
     tl.store(out + row * width + columns, values, inside)

@@ -4,19 +4,19 @@ import triton
 import triton.language as tl
 
 from loadstone.backends.torch.triton.pages import INDICES
-from loadstone.backends.torch.triton.softmax import sweep
+from loadstone.backends.torch.triton.softmax import sweep, with_sinks
 
 _RUNS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["runs", "window", "furthest", *INDICES])
 def attend_runs(
-    out: tl.tensor, run_rows: tl.tensor, runs: tl.tensor, queries: tl.tensor, stride: tl.tensor, positions: tl.tensor,
-    ends: tl.tensor, table_starts: tl.tensor, pages: tl.tensor, keys: tl.tensor, values: tl.tensor,
-    key_scales: tl.tensor, value_scales: tl.tensor, anchors: tl.tensor, window: tl.tensor, scale: tl.tensor,
-    soft_cap: tl.tensor, biases: tl.tensor, furthest: tl.tensor, KV_HEADS: tl.constexpr, SHARERS: tl.constexpr,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr, EXACT: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr,
+    out: tl.tensor, sinks: tl.tensor, run_rows: tl.tensor, runs: tl.tensor, queries: tl.tensor, stride: tl.tensor,
+    positions: tl.tensor, ends: tl.tensor, table_starts: tl.tensor, pages: tl.tensor, keys: tl.tensor,
+    values: tl.tensor, key_scales: tl.tensor, value_scales: tl.tensor, anchors: tl.tensor, window: tl.tensor,
+    scale: tl.tensor, soft_cap: tl.tensor, biases: tl.tensor, furthest: tl.tensor, KV_HEADS: tl.constexpr,
+    SHARERS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, COLUMNS: tl.constexpr, EXACT: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     # Late tokens see the most, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
@@ -28,13 +28,13 @@ def attend_runs(
     taken = tl.minimum(wanted, count * SHARERS - 1)
     rows, heads = (first_row + taken // SHARERS).to(tl.int64), kv_head * SHARERS + taken % SHARERS
     own_ends = tl.load(ends + rows)
-    mixed, _, total = sweep(
+    mixed, highest, total = sweep(
         queries + rows * stride + heads * SIZE, heads, tl.load(positions + rows), own_ends, window,
         tl.maximum(tl.min(own_ends) - window, 0), tl.max(own_ends), pages + tl.load(table_starts + first_row), kv_head,
         (keys, values, key_scales, value_scales, anchors), (scale, soft_cap, biases, furthest),
         KV_HEADS, SIZE, PADDED, COLUMNS, KEYS, EXACT, EXACT,
     )  # fmt: skip
-    columns = tl.arange(0, COLUMNS)[None, :]
+    total, columns = with_sinks(total, highest, sinks, heads), tl.arange(0, COLUMNS)[None, :]
     out += ((rows * (KV_HEADS * SHARERS) + heads) * SIZE)[:, None] + columns
     tl.store(out, mixed * (1 / total)[:, None], (wanted == taken)[:, None] & (columns < SIZE))
 

@@ -51,6 +51,14 @@ def sweep(
 
 
 @triton.jit
+def with_sinks(total: tl.tensor, highest: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
+    """The sum of the weights. A sink far above the highest score makes it infinite, and so the result zero."""
+    if sinks is not None:
+        total += tl.exp2(_LOG2_E * tl.load(sinks + heads) - highest)
+    return total
+
+
+@triton.jit
 def _meet(
     state: tl.tuple, rows: tl.tuple, tile: tl.tensor, source: tl.tuple, cache: tl.tuple, scoring: tl.tuple,
     KV_HEADS: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
