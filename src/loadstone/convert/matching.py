@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.checkpoint import Tensor
-from loadstone.convert.arrange import scaled, with_pairs_moved
+from loadstone.convert.reworking import scaled, with_pairs_moved
 from loadstone.convert.stream import CHUNK_VALUES
 from loadstone.model.spec import Attention, CacheSlot, Frequencies, Linear, ModelSpec, Norm, Weight, parts_of
 
 # GGUF holds settings in 32 bits.
 _TOLERANCE, _NEGLIGIBLE_RADIANS = 2e-6, 2e-8
-_NO_ARITHMETIC = ("cache_groups", "context_length", "context_limit", "adjacent")
+_NO_ARITHMETIC = ("cache_groups", "context_length", "context_limit", "adjacent", "is_paired_anew")
 
 
 class Matching:
@@ -72,11 +72,11 @@ class Matching:
     def _fold(self, old: Any, new: Any) -> bool:
         """Put into the weights what the new settings cannot say. True if that covers the part's scale."""
         if isinstance(old, Attention):
-            if old.rotary and new.rotary and old.rotary.adjacent != new.rotary.adjacent:
-                pairs = len(old.rotary.frequencies.values)
+            if (adjacent := _has_adjacent_pairs(new)) != _has_adjacent_pairs(old):
+                pairs = len(old.rotary.frequencies.values) if old.rotary else old.head_size // 2
                 for weight in parts_of((old.query, old.key, old.query_norm, old.key_norm), Weight):
                     tensor = self._old_values[weight]
-                    self._old_values[weight] = with_pairs_moved(tensor, old.head_size, pairs, new.rotary.adjacent)
+                    self._old_values[weight] = with_pairs_moved(tensor, old.head_size, pairs, adjacent)
             self._scale(old.query_norm or old.query, old.scale / new.scale)
             return True
         return old is self._old.head and self._folds_head
@@ -85,6 +85,11 @@ class Matching:
         if not np.isclose(factor, 1, _TOLERANCE, 0):
             for weight in parts_of(part, Weight):
                 self._old_values[weight] = scaled(self._old_values[weight], factor)
+
+
+def _has_adjacent_pairs(attention: Attention) -> bool:
+    """Rows are paired anew even in a layer where nothing turns, and adapters count on that."""
+    return attention.rotary.adjacent if attention.rotary else attention.is_paired_anew
 
 
 def radians(frequencies: Frequencies, values: Mapping[Weight, Tensor]) -> NDArray[np.float64]:
