@@ -5,6 +5,7 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -286,6 +287,16 @@ def test_a_recurrent_state_takes_no_more_pages_for_a_longer_text():
     simulation.dispatcher.add(sequence_of([7] * 2000, max_tokens=300))
     simulation.finish()
     assert [(memory >= 0).any(axis=1).sum() for memory in next(iter(simulation.memory.values()))] == [3, 72]
+
+
+@pytest.mark.parametrize("shape", [ONE_LANE, PIPELINE, SPLIT])
+@pytest.mark.parametrize("lengths", [[100] * 16, range(90, 250, 10)])
+def test_more_sequences_than_recurrent_states_wait_and_none_is_computed_again(lengths, shape):
+    simulation = Simulation([9, 999], StepLimits(512, 32), most=32, groups=(STATE, FULL), shape=shape)
+    for token, length in enumerate(lengths):
+        simulation.dispatcher.add(sequence_of([token] * length, max_tokens=200))
+    simulation.finish()
+    assert simulation.computed == sum(lengths) + 199 * len(lengths)
 
 
 def test_a_window_needs_no_more_pages_for_a_longer_prompt_and_still_resumes_from_its_prefix():

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from loadstone import LLM, LoadstoneError, SamplingParams
-from loadstone.engine.capacity import Capacity, Needs, plan_capacity
+from loadstone.engine.capacity import Capacity, Needs, Window, plan_capacity
 from loadstone.engine.defaults import model_defaults
 from loadstone.engine.settings import EngineSettings
 from tests import tiny
@@ -103,6 +103,19 @@ def test_the_size_of_the_cache(context, available, expected, caplog):
     needs = Needs(weights=GB, working=GB, page=1 << 20, context_length=context, context_limit=context)
     assert plan_capacity("m", needs, available, EngineSettings(model="m")) == expected
     assert bool(caplog.messages) == (expected.max_model_len < context)
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "chosen", "context", "states"),
+    [(97, None, 32, 1), (2240, None, 1280 * 32, 10), (2240, 1856 * 32, 1856 * 32, 4), (9000, None, 7464 * 32, 16)],
+)
+def test_a_context_that_was_not_chosen_leaves_room_for_recurrent_states(megabytes, chosen, context, states):
+    recurrent = Window(96 << 20, most_pages=4, spacing=16)
+    needs = Needs(GB, GB, 97 << 20, context_length=1 << 18, context_limit=1 << 18, windows=(recurrent,))
+    settings = EngineSettings(model="m", kv_cache_memory_bytes=megabytes << 20, max_model_len=chosen)
+    capacity = plan_capacity("m", needs, 100 * GB, settings)
+    assert (capacity.max_model_len, capacity.pages_in_group(recurrent)) == (context, states)
+    assert needs.cache(context, capacity.pages) <= megabytes << 20
 
 
 def test_the_cache_takes_memory_only_as_it_is_used(tiny_folder):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from loadstone.checkpoint import printable
 from loadstone.cluster.hosts import Node
-from loadstone.cluster.placement import Placement, Post, Usage
+from loadstone.cluster.placement import PlacedLane, Placement, Post, Usage
 from loadstone.cluster.placing.gpus import too_few_gpus, too_few_on_a_machine
 from loadstone.cluster.placing.moving import moved
 from loadstone.cluster.placing.pinning import absences, conflicts, nodes_in, pinned, pins_layers
@@ -107,7 +107,7 @@ class Arranger:
         placement = self._paged(placement, offers)
         needs = together(list(needs_on(self.demand, placement).values()))
         available = sum(self.demand.usable(offer) for offer in offers if offer.node in nodes_of(placement))
-        capacity = Capacity(min(min(lane.pages) for lane in placement), context)
+        capacity = Capacity(min(map(self._pages_of, placement)), context)
         return Arranged(placement, context, Plan(needs, capacity, available), shortage)
 
     def moved(self, placement: Placement, offers: Sequence[Offer]) -> Placement | None:
@@ -129,8 +129,14 @@ class Arranger:
     def fitted(self, placement: Placement, usages: Sequence[tuple[Node, Usage]]) -> Placement:
         fitted = paged(self.demand, placement, self._context, self._known, usages, self._cache_shares)
         if usages:
-            logger.info("The cache holds %s tokens.", " and ".join(str(PAGE_TOKENS * min(it.pages)) for it in fitted))
+            tokens = (str(PAGE_TOKENS * self._pages_of(lane)) for lane in fitted)
+            logger.info("The cache holds %s tokens.", " and ".join(tokens))
         return fitted
+
+    def _pages_of(self, lane: PlacedLane) -> int:
+        """A recurrent group's few pages say nothing of how many tokens fit."""
+        groups = zip(self.demand.spec.cache_groups, lane.pages, strict=True)
+        return min(pages for group, pages in groups if not group.recurrence)
 
     def make_room(self, node: Node) -> None:
         share = self._cache_shares[node] = self._cache_shares.get(node, 1) * _LEFT_AFTER_RUNNING_OUT

@@ -59,12 +59,20 @@ class Cache:
                 best = count
         return best
 
-    def admit(self, sequence: Sequence, reused: int) -> bool:
-        """Hold the pages that the sequence needs for now, the first `reused` of them cached, or else hold none."""
+    @property
+    def has_no_spare_state(self) -> bool:
+        return any(group.shape.recurrence and not group.pool.free for group in self._groups)
+
+    def admit(self, sequence: Sequence, reused: int, is_alone: bool) -> bool:
+        """Hold the pages that the sequence needs for now, the first `reused` of them cached, or else hold none.
+
+        A recurrent state takes a second page for the one step in which it leaves its first, so one is left for that.
+        """
         tables = [self._cached_table(group, sequence, reused) for group in self._groups]
         for group, table in zip(self._groups, tables, strict=True):
             lacking = group.needed(self._wanted(group, sequence, reused * PAGE_TOKENS) - len(table))
-            if lacking + sum(map(group.pool.is_idle, table)) > group.pool.free:
+            spare = group.shape.recurrence is not None and not is_alone
+            if lacking + spare + sum(map(group.pool.is_idle, table)) > group.pool.free:
                 return False
         for group, table in zip(self._groups, tables, strict=True):
             for page in table:

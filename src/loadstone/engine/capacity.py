@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 # The prefix cache fills whatever it is given, so it gets no more than this unless one context needs it.
 _USUAL_CACHE_BYTES = 4 << 30
 SHARE_OF_SPARE_MEMORY = 0.8
+_USUAL_STATES = 16
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,15 @@ class Needs:
         """What the cache could have of it."""
         return memory - self.weights - self.working
 
-    def longest_context(self, cache: int, most: int) -> int:
-        return bisect_right(range(most + 1), cache, key=self.cache) - 1
+    def longest_context(self, cache: int, most: int, pages: int = 0) -> int:
+        return bisect_right(range(most + 1), cache, key=lambda context: self.cache(context, pages)) - 1
+
+    def pages_for_states(self, cache: int) -> int:
+        """Each running sequence needs a recurrent state, so a context that nobody asked for leaves room for some."""
+        if not (states := next((window for window in self.windows if window.spacing > 1), None)):
+            return 0
+        count = min(_USUAL_STATES, cache // 2 // self.mean_page // states.spacing)
+        return count * states.spacing if count > states.most_pages else 0
 
 
 class NoRoomError(CheckpointError):
@@ -131,9 +139,10 @@ def plan_capacity(
             f"{spare} are free beside the model. Set it between those."
         )
     budget = cache_budget(needs, available, context, settings, share)
-    if (context_bytes := needs.cache(context)) > budget:
+    pages = 0 if _chosen_context(settings) else needs.pages_for_states(budget)
+    if (context_bytes := needs.cache(context, pages)) > budget:
         shortage = f"A context of {context} tokens needs {size(context_bytes)} of cache, but it has {size(budget)}"
-        context = shortened(shortage, needs.longest_context(budget, context), settings)
+        context = shortened(shortage, needs.longest_context(budget, context, pages), settings)
         logger.warning("%s, so the context is %d tokens.", shortage, context)
     return Capacity(pages_within(budget, needs, context), context)
 

@@ -85,8 +85,11 @@ class Scheduler:
                 continue
             if batch.full or (batch.encodings and not self._encoder_has_room(sequence, batch)):
                 break
-            if sequence.length > sequence.paged and not self._make_room(sequence):
-                break
+            if sequence.length > sequence.paged:
+                if batch.pieces and self.cache.has_no_spare_state and not self.cache.grow(sequence):
+                    continue  # Another has the spare page, and gives one back after its step.
+                if not self._make_room(sequence):
+                    break
             self._include(sequence, batch)
         if self._admits and (self.preemptions == preemptions or not batch.pieces):
             while self.waiting and len(self.running) < self.max_sequences and not batch.full and self._admit(batch):
@@ -200,7 +203,7 @@ class Scheduler:
         )
         if next(iter(wanted), None) in batch.filling:
             return False  # One step's wait saves computing a shared prefix or prompt twice.
-        if not (self._encoder_has_room(sequence, batch) and self.cache.admit(sequence, reused)):
+        if not (self._encoder_has_room(sequence, batch) and self.cache.admit(sequence, reused, not self.running)):
             return False
         if sequence.cached_prompt_tokens is None:
             encoded = 0 if sequence.awaits_encoder else len(sequence.encoder_tokens)
