@@ -1,9 +1,9 @@
 """Tensors that are made of others when they are read."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ PIECE_BYTES = 4 << 20
 
 Strides = tuple[tuple[int, int], ...]
 """Indices as nested loops, outermost first: how often each goes round, and how far each round moves."""
-
-_Number = TypeVar("_Number", bound=np.generic)
 
 
 @dataclass(frozen=True)
@@ -46,6 +44,17 @@ class _Rows(Tensor):
         return self.source.float_rows(self.first + start, self.first + stop)
 
 
+class Recoded(Tensor):
+    """Its rows take work to make, so those that lie between the wanted ones are spared it."""
+
+    @abstractmethod
+    def recoded_rows(self, start: int, stop: int, chosen: NDArray[np.int64] | slice) -> NDArray[np.uint8]:
+        """`stored_rows(start, stop)[chosen]`"""
+
+    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return self.recoded_rows(start, stop, slice(None))
+
+
 @dataclass(frozen=True)
 class _Picked(Tensor):
     source: Tensor
@@ -53,7 +62,10 @@ class _Picked(Tensor):
     strides: Strides
 
     def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        return self._of(self.source.stored_rows, start, stop)
+        lowest, end, chosen = self._span(start, stop)
+        if isinstance(self.source, Recoded):
+            return self.source.recoded_rows(lowest, end, chosen)
+        return self.source.stored_rows(lowest, end)[chosen]
 
     def column_order(self) -> NDArray[np.int32] | None:
         return self.source.column_order()
@@ -63,12 +75,13 @@ class _Picked(Tensor):
         return self.source.may_be_reordered
 
     def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
-        return self._of(self.source.float_rows, start, stop)
+        lowest, end, chosen = self._span(start, stop)
+        return self.source.float_rows(lowest, end)[chosen]
 
-    def _of(self, read: Callable[[int, int], NDArray[_Number]], start: int, stop: int) -> NDArray[_Number]:
+    def _span(self, start: int, stop: int) -> tuple[int, int, NDArray[np.int64]]:
         rows = self.first + indices(self.strides)[start:stop]
         lowest, end = (int(rows.min()), int(rows.max()) + 1) if len(rows) else (0, 0)
-        return read(lowest, end)[rows - lowest]
+        return lowest, end, rows - lowest
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,8 @@ def _load_base(checkpoint: Checkpoint, overridden: bool) -> Any:
         config = _library.AutoConfig.from_pretrained(first.parent, **options)
     if is_gguf:
         options["quantization_config"] = _library.GgufConfig(dequantize=True)
+    elif (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        options["quantization_config"] = _library.Mxfp4Config(dequantize=True)  # Or it fetches kernels from the hub.
     kind = _library.AutoModelForSeq2SeqLM if config.is_encoder_decoder else _library.AutoModelForCausalLM
     network, report = kind.from_pretrained(
         first.parent,

@@ -36,7 +36,7 @@ class Precision:
 
 
 def precision_of(tensors: Iterable[Tensor]) -> Precision:
-    matrices = [each.base if isinstance(each, Adapted) else each for each in tensors if len(each.shape) == 2]
+    matrices = [each.base if isinstance(each, Adapted) else each for each in tensors if len(each.shape) > 1]
     quantised = [matrix for matrix in matrices if matrix.encoding not in _FLOATS]
     if not quantised:
         return Precision(16 if any(matrix.encoding in ("F16", "BF16") for matrix in matrices) else None, None)

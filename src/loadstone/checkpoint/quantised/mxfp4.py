@@ -10,27 +10,37 @@ from loadstone.checkpoint.messages import printable
 from loadstone.checkpoint.quantised.options import Options
 from loadstone.checkpoint.quantised.scheme import Misfit, Parts, Scheme, expect
 from loadstone.checkpoint.tensor import Tensor
+from loadstone.checkpoint.views import Recoded
 
 _BLOCK = BLOCKS["MXFP4"]
 _CODE_BYTES = _BLOCK.values // 2
-_LOW_HALVES = np.uint64(0x0F0F0F0F0F0F0F0F)
+_GGUF_BLOCK = np.dtype([("scale", "u1"), ("codes", f"V{_CODE_BYTES}")])
+_BLOCKS_AT_ONCE = 8192  # Their temporaries stay in the processor's cache.
 
 
 @dataclass(frozen=True)
-class _Blocks(Tensor):
+class _Blocks(Recoded):
     codes: Tensor
     scales: Tensor
 
-    def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
-        """A stored byte has two neighbours' codes. GGUF's has one from each half of the block."""
+    def recoded_rows(self, start: int, stop: int, chosen: NDArray[np.int64] | slice) -> NDArray[np.uint8]:
         count = self.scales.shape[-1]
-        first, second = self.codes.stored_rows(start * count, stop * count).view("<u8").T
-        blocks = np.empty((len(first), _BLOCK.nbytes), np.uint8)
-        blocks[:, 0] = self.scales.stored_rows(start, stop).ravel()
-        for place, shift in enumerate((0, 4), 1):
-            paired = (first >> shift & _LOW_HALVES) | (second >> shift & _LOW_HALVES) << 4
-            blocks[:, place::2] = paired.view(np.uint8).reshape(-1, _CODE_BYTES // 2)
-        return blocks.reshape(stop - start, self.row_bytes)
+        scales = self.scales.stored_rows(start, stop)[chosen].ravel()
+        codes = self.codes.stored_rows(start * count, stop * count).reshape(-1, count * _CODE_BYTES)[chosen]
+        halves, blocks = codes.view("<u8").reshape(-1, 2), np.empty(len(scales), _GGUF_BLOCK)
+        blocks["scale"] = scales
+        for first in range(0, len(blocks), _BLOCKS_AT_ONCE):
+            low, high = map(_a_byte_for_each_code, halves[first : first + _BLOCKS_AT_ONCE].T)
+            # A stored byte has two neighbours' codes. GGUF's has one from each half of the block.
+            blocks["codes"][first : first + _BLOCKS_AT_ONCE] = (low | high << 4).view(_GGUF_BLOCK["codes"])
+        return blocks.view(np.uint8).reshape(-1, self.row_bytes)
+
+
+def _a_byte_for_each_code(halves: NDArray[np.uint64]) -> NDArray[np.uint16]:
+    pairs = np.ascontiguousarray(halves).view(np.uint8).astype("<u2")
+    pairs |= pairs << 4
+    pairs &= 0x0F0F
+    return pairs
 
 
 def mxfp4(options: Options) -> Scheme:
