@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from loadstone.checkpoint.assembly import open_folder
 from loadstone.checkpoint.checkpoint import Checkpoint
 from loadstone.checkpoint.files import standing_in
 from loadstone.checkpoint.folder import Folder
+from loadstone.checkpoint.gguf import read_gguf
 from loadstone.checkpoint.hub_failures import HUB_FAILURES, HubFailure, explain, failing_as_hub
 from loadstone.checkpoint.hub_ranges import RemoteFile
 from loadstone.checkpoint.hub_snapshot import Snapshot
@@ -116,12 +117,23 @@ class _Repository(Folder):
         request = self._request
         templates = [f"{TEMPLATE_FOLDER}/{name}" for name in sorted(self.inside(TEMPLATE_FOLDER).files)]
         beside = [] if alone else [*(name for name in BESIDE_WEIGHTS if name in self.files), *templates]
+        if request.weights and not request.headers_only and weights and weights[0].lower().endswith(".gguf"):
+            self._approve_gguf(weights[0])
         if request.headers_only:
             # The revision is not recorded: offline, it must go on meaning a commit whose weights are here.
             self._snapshot.fetch_small([self._prefix + name for name in beside])
         elif needed := [self._prefix + name for name in [*beside, *(weights if request.weights else ())]]:
             self._snapshot.fetch(needed, request.progress)
             self._snapshot.record_revision(request.revision, needed[0])
+
+    def _approve_gguf(self, name: str) -> None:
+        """Whatever keeps its header from being read here is reported by the download, or after it."""
+        request, metadata = self._request, None
+        if request.approve and not (self.path / name).exists():
+            with suppress(HubFailure, CheckpointError), self.header_of(name):
+                metadata, _ = read_gguf(self.path / name, request.name)
+            if metadata and "general.architecture" in metadata:
+                request.approve({**metadata, **request.overrides})
 
     def header_of(self, name: str) -> AbstractContextManager[None]:
         if (self.path / name).exists():

@@ -31,7 +31,7 @@ def open_checkpoint(
     """Read the headers of a model, named in any way that docs/files.md lists, or raise CheckpointError.
 
     `overrides` replaces top-level keys of config.json, or of a GGUF's metadata. `approve` sees a hub model's
-    config.json before its weights are fetched, and may raise. `weights=False` is for tokenizers: neither weights
+    settings before its weights are fetched, and may raise. `weights=False` is for tokenizers: neither weights
     nor config.json are needed. With `headers_only` no weights are downloaded, so tensors may not be readable.
     """
     request = Request(

@@ -1,7 +1,7 @@
 """Opens a checkpoint and finds all of its faults, without reading its weights."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,7 +14,7 @@ from loadstone.engine.defaults import ModelDefaults, model_defaults
 from loadstone.engine.quantization import mix_asked_for, quantised_as_asked, require_stored_as_named
 from loadstone.engine.settings import EngineSettings, Location
 from loadstone.errors import CheckpointError, Problem, SettingsError
-from loadstone.families import describe, require_known_family
+from loadstone.families import describe, settings_problems
 from loadstone.families.registry import Description
 from loadstone.model.adapters import AdapterBase, Changes, rank_of
 from loadstone.model.audit import audit
@@ -60,15 +60,18 @@ def open_and_audit(
 ) -> Audited:
     """With `headers_only`, the weights of a hub model are not downloaded, and its tensors cannot be read."""
     _refuse_before_downloading(settings)
-    checkpoint = open_checkpoint(
+    opened = partial(
+        open_checkpoint,
         settings.model,
         revision=settings.revision,
         download_dir=settings.download_dir,
         overrides=settings.hf_overrides,
         progress=progress,
-        approve=partial(_approve, str(settings.model)),
-        headers_only=headers_only,
     )
+    try:
+        checkpoint = opened(approve=_approve, headers_only=headers_only)
+    except _NotWorthDownloading as refused:
+        raise _from_headers(str(settings.model), refused.problems, opened) from None
     return audit_opened(checkpoint, settings, found or Findings(), progress, headers_only=headers_only)
 
 
@@ -143,8 +146,27 @@ def _refuse_before_downloading(settings: EngineSettings) -> None:
     cache_type(settings.kv_cache_dtype)
 
 
-def _approve(model: str, config: Mapping[str, object]) -> None:
-    require_known_family(model, config)
+@dataclass
+class _NotWorthDownloading(Exception):
+    problems: list[Problem]
+
+
+def _approve(settings: Mapping[str, object]) -> None:
+    if problems := settings_problems(settings, "gguf" if "general.architecture" in settings else "hf"):
+        raise _NotWorthDownloading(problems)
+
+
+def _from_headers(name: str, problems: list[Problem], opened: Callable[..., Checkpoint]) -> CheckpointError:
+    """The same refusal with what the tensors' names add to it, if they can be had."""
+    try:
+        checkpoint = opened(headers_only=True)
+    except CheckpointError as error:
+        return CheckpointError(name, [*problems, *error.problems])
+    try:
+        describe(checkpoint)
+    except CheckpointError as error:
+        problems = list(error.problems)
+    return CheckpointError(name, problems)
 
 
 def _described(checkpoint: Checkpoint, settings: EngineSettings) -> Description:

@@ -1,5 +1,5 @@
 """One short file per family: settings in, `ModelSpec` out."""
 
-from loadstone.families.registry import describe, require_known_family
+from loadstone.families.registry import describe, settings_problems
 
-__all__ = ["describe", "require_known_family"]
+__all__ = ["describe", "settings_problems"]

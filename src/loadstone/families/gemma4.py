@@ -58,6 +58,8 @@ def _attention(own: LayerSettings, index: int, lenders: dict[str, Attention]) ->
         slot=lender.cache if lender else None,
     )
     if lender:
+        if lender.key.weight.shape != plain.key.weight.shape or lender.head_size != plain.head_size:
+            config.invalid(f"Layer {index} shares the keys of an earlier one, but per_layer_config gives it others.")
         config.leftovers += [f"{at.hf}self_attn.{name}" for name in ("k_", "v_")]
         config.leftovers += [f"{at.gguf}attn_{name}" for name in ("k", "v")]
         return replace(lender, query=plain.query, query_norm=plain.query_norm, output=plain.output, sharing=sharing)

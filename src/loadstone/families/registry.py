@@ -1,6 +1,5 @@
 """Finds a checkpoint's family, and has it describe the model."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,9 +18,11 @@ from loadstone.families.gpt2 import gpt2
 from loadstone.families.gpt_neox import gpt_neox
 from loadstone.families.gpt_oss import gpt_oss
 from loadstone.families.granite import granite
+from loadstone.families.leftovers import Leftovers
 from loadstone.families.llama import llama
 from loadstone.families.mistral import mistral, mixtral
 from loadstone.families.naming import ROTARY_BUFFERS, Naming, renamed, without_vision
+from loadstone.families.nearest import nearest
 from loadstone.families.olmo2 import olmo2
 from loadstone.families.opt import opt
 from loadstone.families.phi3 import phi3
@@ -120,7 +121,7 @@ def describe(checkpoint: Checkpoint) -> Description:
             "Or load the GGUF as the model, and the adapter with --lora-modules NAME=PATH.",
         )
     checkpoint = with_adapters_vocabulary(checkpoint)
-    name = require_known_family(checkpoint.name, checkpoint.settings, checkpoint.layout)
+    name = _family_name(checkpoint)
     family = _by_name(checkpoint.layout)[name]
     tensors, problems = assemble(replace(checkpoint, tensors=without_vision(checkpoint.tensors, family.naming)))
     if checkpoint.layout == "hf":
@@ -136,34 +137,48 @@ def describe(checkpoint: Checkpoint) -> Description:
         return config, spec
 
     config, spec = read()
+    leftovers = Leftovers.of(family.naming, config, spec)
+    tensors = leftovers.dropped_from(tensors)
     if checkpoint.adapter:
-        tensors, faults = apply_adapter(checkpoint.adapter, tensors, family.naming.canonical, config.ties)
+        tensors, faults = apply_adapter(checkpoint.adapter, tensors, leftovers.in_adapter, config.ties)
         problems += faults
         config, spec = read()  # An adapter can untie a head.
-    used = {weight.source(checkpoint.layout).name for weight in spec.weights}
-    leftovers = re.compile("|".join([family.naming.leftovers, *(f"{re.escape(each)}.*" for each in config.leftovers)]))
-    kept = {key: each for key, each in tensors.items() if key in used or not leftovers.fullmatch(key)}
+        leftovers = Leftovers.of(family.naming, config, spec)
+        tensors = leftovers.dropped_from(tensors)
     keys_read = frozenset({*config.keys_read, _family_key(checkpoint.layout), "quantization_config"})
-    base = AdapterBase(spec, checkpoint.layout, tensors, family.naming.canonical, config.ties)
-    return Description(name, spec, replace(checkpoint, tensors=kept), (*config.problems, *problems), keys_read, base)
+    base = AdapterBase(spec, checkpoint.layout, tensors, leftovers.in_adapter, config.ties)
+    return Description(name, spec, replace(checkpoint, tensors=tensors), (*config.problems, *problems), keys_read, base)
 
 
-def require_known_family(model: str, settings: Mapping[str, Any], layout: Layout = "hf") -> str:
-    """The family's name. This needs no weights, so it can refuse a model before they are downloaded."""
-    key, known, problems = _family_key(layout), _by_name(layout), []
-    family = settings.get(key)
-    if not isinstance(family, str) or family not in known:
-        found = f"Its settings have no {key}" if family is None else f"Its architecture ({key}) is {shown(family)}"
-        problems.append(
-            Problem(
-                f"{found}, and Loadstone runs these: {', '.join(known)}.",
-                f"Use a model of one of those families. If this is one under another name, "
-                f'pass --hf-overrides \'{{"{key}": "NAME"}}\', and compare the answers with `loadstone verify`.',
-            )
-        )
-    if problems := problems + scheme_problems(settings):
-        raise CheckpointError(model, problems)
-    return str(family)
+def settings_problems(settings: Mapping[str, Any], layout: Layout) -> list[Problem]:
+    """What is known without tensors, and so before a model is downloaded."""
+    return _unknown_family(settings, layout) + scheme_problems(settings)
+
+
+def _family_name(checkpoint: Checkpoint) -> str:
+    settings, layout = checkpoint.settings, checkpoint.layout
+    name, unknown = str(settings.get(_family_key(layout))), _unknown_family(settings, layout)
+    if unknown and checkpoint.tensors:
+        is_wrapper = layout == "gguf" or "text_config" in settings
+        families = ((key, each) for key, each in _by_name(layout).items() if is_wrapper or not each.naming.has_vision)
+        joined = replace(checkpoint, tensors=assemble(checkpoint)[0])
+        likeness = nearest(joined, name, {key: (each.describe, each.naming) for key, each in families})
+        unknown = [replace(each, cause=f"{each.cause} {likeness}") for each in unknown]
+    if problems := unknown + scheme_problems(settings):
+        raise CheckpointError(checkpoint.name, problems)
+    return name
+
+
+def _unknown_family(settings: Mapping[str, Any], layout: Layout) -> list[Problem]:
+    key, known = _family_key(layout), _by_name(layout)
+    if isinstance(family := settings.get(key), str) and family in known:
+        return []
+    found = f"Its settings have no {key}" if family is None else f"Its architecture ({key}) is {shown(family)}"
+    fix = (
+        f"Use a model of one of those families. If this is one under another name, "
+        f'pass --hf-overrides \'{{"{key}": "NAME"}}\', and compare the answers with `loadstone verify`.'
+    )
+    return [Problem(f"{found}, and Loadstone runs these: {', '.join(known)}.", fix)]
 
 
 def _by_name(layout: Layout) -> dict[str, Family]:

@@ -51,7 +51,7 @@ class Contents:
                 if kept.setdefault(found["factor"] or found["copy"], tensor) is not tensor:
                     self.strangers.append(name)
         if skipped:
-            logger.info("Skipped %d tensors of the adapter, which belong to the vision tower.", skipped)
+            logger.info("Skipped %d tensors of the adapter, for a vision tower or other unused parts.", skipped)
         starts = dict(_differing_starts(name, module.spelling) for name, module in self.modules.items())
         self._starts = dict(islice(starts.items(), _MOST_SPELLINGS))
 

@@ -13,7 +13,7 @@ MAGNITUDE, BIAS = "lora_magnitude_vector", "lora_B.bias"
 
 # GPT-2's Conv1D layers, which keep their weights as (inputs, outputs).
 _CONV1D = re.compile(r"\.(c_attn|c_proj|c_fc)$")
-_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_positions|wte|wpe|shared|relative_attention_bias)$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_(tokens(_per_layer)?|in|positions)|wte|wpe|shared|relative_attention_bias)$")
 
 
 def is_embedding(module: str) -> bool:

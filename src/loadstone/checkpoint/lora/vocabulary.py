@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from loadstone.checkpoint.checkpoint import Checkpoint
 
-_TABLE = re.compile(r"(^|\.)(embed_tokens|wte|shared|lm_head)(\.base_layer|\.modules_to_save)?\.weight$")
+_TABLE = re.compile(r"(^|\.)(embed_(tokens|in|out)|wte|shared|lm_head)(\.base_layer|\.modules_to_save)?\.weight$")
 
 
 def with_adapters_vocabulary(checkpoint: Checkpoint) -> Checkpoint:
