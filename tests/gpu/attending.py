@@ -18,7 +18,8 @@ def poisoned_pages(groups, count, place, regions=None):
     pages = Pages(StageSpec(None, None, None, tuple(groups), regions or whole, 0, 0), [count] * len(groups), place)
     for index, group in enumerate(groups):
         for layer in range(group.layers):
-            for part in pages.layer(CacheSlot(index, layer)).parts:
+            slot = CacheSlot(index, layer)
+            for part in [pages.states(slot).floats] if group.recurrence else pages.layer(slot).parts:
                 if part is not None:
                     part.view(torch.uint8).fill_(255)  # NaN, in floats of any width.
     return pages
@@ -79,6 +80,7 @@ class Scene:
     scale: float = 0.2
     soft_cap: float | None = None
     biases: np.ndarray | None = None
+    sinks: np.ndarray | None = None
     sequences: list = field(default_factory=list)
 
     def draw(self, rng, *lengths):
@@ -101,10 +103,11 @@ class Scene:
 
     def attend(self, kernels, cache, spans, dtype, longest=None):
         place = cache.keys.device
-        biases = None if self.biases is None else torch.tensor(self.biases, dtype=torch.float32, device=place)
+        terms = self.biases, self.sinks
+        biases, sinks = (None if it is None else torch.tensor(it, dtype=torch.float32, device=place) for it in terms)
         scoring = self.scale, self.group.window, self.soft_cap, biases
         reach = self._reach(spans, place, longest)
-        out = kernels.attend(self._rows("queries", spans, place), cache, reach, *scoring, dtype)
+        out = kernels.attend(self._rows("queries", spans, place), cache, reach, *scoring, dtype, sinks)
         assert out.dtype == (torch.bfloat16 if dtype == torch.bfloat16 else torch.float32)
         return out.float().cpu().numpy()
 
@@ -124,6 +127,9 @@ class Scene:
             scores += self.biases[:, distances.clip(-furthest, furthest) + furthest]
         if not self.group.of_encoder:
             scores[:, (distances > 0) | (distances <= -(self.group.window or length))] = -np.inf
+        if self.sinks is not None:
+            scores = np.concatenate([scores, np.tile(self.sinks[:, None, None], (1, len(span), 1))], 2)
+            values = np.concatenate([values, np.zeros_like(values[:1])])
         weights = np.exp(scores - scores.max(2, keepdims=True))
         mixed = weights / weights.sum(2, keepdims=True) @ values.swapaxes(0, 1)
         return mixed.swapaxes(0, 1).reshape(len(span), -1)

@@ -3,9 +3,11 @@
 As a program, it prints the kernels that Triton would have to compile for requests, after the rehearsal.
 """
 
+import json
 import math
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -32,6 +34,24 @@ SIZES = {
     "vocab_size": 152064,
     "max_position_embeddings": 32768,
 }
+OWN_SIZES = {
+    "qwen3_5_moe_text": {
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "shared_expert_intermediate_size": 512,
+    },
+    "gemma4_text": {
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "per_layer_config": None,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": SIZES["vocab_size"],
+    },
+    "gpt_oss": {"head_dim": 64, "hidden_size": 2880, "intermediate_size": 2880, "num_attention_heads": 32},
+}
 
 
 @dataclass(frozen=True)
@@ -44,8 +64,9 @@ class _Header(Tensor):
 
 
 def rehearsed(folder, encoding, dtype, flavour):
-    """`folder` has a model of one layer."""
-    checkpoint = open_checkpoint(folder, overrides=SIZES)
+    """`folder` has a model of few layers."""
+    family = json.loads(Path(folder, "config.json").read_text())["model_type"]
+    checkpoint = open_checkpoint(folder, overrides=SIZES | OWN_SIZES.get(family, {}))
     stage, block = as_stage(describe(checkpoint).spec), BLOCKS[encoding]
 
     def tensor(number, shape):
@@ -61,14 +82,14 @@ def rehearsed(folder, encoding, dtype, flavour):
     return model
 
 
-def random_steps(count, rng):
+def random_steps(count, rng, groups=1):
     """Up to three chunks of prompts, and some sequences that decode, at any positions."""
     for _ in range(count):
         lengths = [int(2 ** rng.uniform(0, 10)) for _ in range(rng.integers(4))]
         lengths += [1] * (int(2 ** rng.uniform(0, 7.9)) - bool(lengths))
         starts = (int(2 ** rng.uniform(0, 14)) - 1 for _ in lengths)
-        pieces = (Piece((0,) * n, at, ((0,) * pages_for(at + n),), 1) for n, at in zip(lengths, starts, strict=True))
-        yield Step(tuple(pieces))
+        spans = zip(lengths, starts, strict=True)
+        yield Step(tuple(Piece((0,) * n, at, ((0,) * pages_for(at + n),) * groups, 1) for n, at in spans))
 
 
 def compiled_late(folder, encoding, dtype):
@@ -77,7 +98,7 @@ def compiled_late(folder, encoding, dtype):
     with kernels_needed() as needed:
         model = rehearsed(folder, encoding, getattr(torch, dtype), "triton")
         before = set(needed)
-        for step in random_steps(50, np.random.default_rng(0)):
+        for step in random_steps(50, np.random.default_rng(0), len(model._stage.cache_groups)):
             model.run(step)
     assert before, "no kernel was launched"
     return [name for name, _ in needed - before]

@@ -71,6 +71,7 @@ def test_mixed_steps(place, seed):
     group = CacheGroup(1, 2, 16, window, of_encoder, "int8" if seed % 4 == 3 else "float16")
     scene = Scene(4, group, soft_cap=1.5 if seed % 5 == 1 else None)
     scene.biases = rng.normal(0, 1, (4, 41)) if seed in (2, 4, 11) else None
+    scene.sinks = np.array([2.0, -300, 300, 4]) if seed in (0, 1, 3) else None
     counts = rng.permutation([1, rng.integers(1, 4), rng.integers(9, 20), rng.integers(20, 80)]).tolist()
     starts = rng.choice([0, 31, 32, 63, 100, 150], 4).tolist()
     scene.draw(rng, *(start + count + int(rng.integers(3)) for start, count in zip(starts, counts, strict=True)))

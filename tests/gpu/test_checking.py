@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from loadstone.backends.torch.kernels import Kernels, kernels_of
+from loadstone.backends.torch.recurrent import Parts
 from tests import tiny
 from tests.gpu.engines import EXACT, load
 
@@ -14,7 +15,7 @@ PLAIN = kernels_of("plain")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    net = tiny.network("qwen3_moe", mlp_only_layers=[0])
+    net = tiny.network("qwen3_5_moe_text")
     return net, tiny.save_folder(net, tmp_path_factory.mktemp("model"))
 
 
@@ -59,6 +60,17 @@ def test_one_wrong_row_in_one_size_of_step(model, name, caplog):
     llm = load_with(model[1], **{name: faulty})
     assert replaced(caplog) == [name]
     assert tiny.worst_error(llm, model[0], length=4) < EXACT
+
+
+@pytest.mark.parametrize("part", Parts._fields)
+def test_right_readings_do_not_excuse_a_wrong_page(model, part, caplog):
+    def faulty(*arguments):
+        readings = PLAIN.recur(*arguments)
+        getattr(arguments[-2].parts, part).mul_(1.1)
+        return readings
+
+    load_with(model[1], {"max_num_seqs": 1}, recur=faulty)
+    assert replaced(caplog) == ["recur"]
 
 
 def test_a_kernel_that_raises(model, caplog):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -75,6 +76,7 @@ def compile_all(capability):
         for each in (reordered, tensor("BF16")):
             products.look_up(load_matrix([each], place, torch.float16), empty(3, dtype=torch.int32))
         stack = load_experts([reordered] * 3, [reordered] * 3, [tensor("BF16")] * 3, place, torch.float16)
+        stack = replace(stack, rising_biases=empty(3, 2 * size), falling_biases=empty(3, size), scales=empty(6))
         for tokens in (1, 300):
             experts.mix(empty(tokens, size), empty(tokens, 6), stack, 2, True, 1, "silu")
 

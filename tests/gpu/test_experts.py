@@ -1,4 +1,5 @@
 import importlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,27 +31,32 @@ def random_experts(encodings, rng, reordered=False):
     ]
 
 
-def expected_mix(x, scores, tensors, active, normalised, first):
+def expected_mix(x, scores, tensors, active, normalised, first, terms=None):
     gates, ups, downs = ([tensor.expected.astype(np.float64) for tensor in role] for role in tensors)
     result = np.zeros(x.shape)
+    rising, falling, scales = terms or (np.zeros((len(ups), 2)), np.zeros(len(ups)), np.ones(scores.shape[1]))
     for token, (row, own) in enumerate(zip(x, scores, strict=True)):
         chosen = np.argsort(-own, kind="stable")[:active]
         shares = np.exp(own[chosen]) / np.exp(own[chosen] if normalised else own).sum()
         for expert, share in zip(chosen - first, shares, strict=True):
             if 0 <= expert < len(ups):
-                gate = gates[expert] @ row
-                result[token] += share * downs[expert] @ (gate * (1 + np.tanh(gate / 2)) / 2 * (ups[expert] @ row))
+                gate, up = np.stack([gates[expert] @ row, ups[expert] @ row]) + rising[expert].reshape(2, -1)
+                own = downs[expert] @ (gate * (1 + np.tanh(gate / 2)) / 2 * up) + falling[expert]
+                result[token] += share * scales[first + expert] * own
     return result
 
 
-def check(mix, tensors, tokens, place, dtype, rng, normalised=True, first=0, size=1.0, scores=None):
+def check(mix, tensors, tokens, place, dtype, rng, normalised=True, first=0, size=1.0, scores=None, terms=None):
     stack = load_experts(*tensors, place, dtype)
+    if terms:
+        rising, falling, scales = (torch.tensor(each, dtype=torch.float32, device=place) for each in terms)
+        stack = replace(stack, rising_biases=rising, falling_biases=falling, scales=scales)
     for count in tokens:
         x = torch.tensor(rng.normal(0, size, (count, 2 * WIDTH)), dtype=torch.float32).to(place)[:, WIDTH:]
         rated = rng.integers(-2, 3, (count, ALL)) if scores is None else np.tile(scores, (count, 1))
         on_device = torch.tensor(np.hstack([rated, rated + 9]), dtype=torch.float32, device=place).chunk(2, 1)[0]
         result = mix(x, on_device, stack, 3, normalised, first, "silu")
-        expected = expected_mix(x.cpu().double().numpy(), rated, tensors, 3, normalised, first)
+        expected = expected_mix(x.cpu().double().numpy(), rated, tensors, 3, normalised, first, terms)
         assert_near(result, expected, dtype, roundings=4)
 
 
@@ -63,6 +69,11 @@ def test_a_rank_adds_only_its_own_experts(mix, place, rng):
     tensors = random_experts([["BF16"] * 3] * 2, rng)
     check(mix, tensors, [2, 5], place, torch.float32, rng, normalised=False, first=3)
     check(mix, tensors, [1, 5], place, torch.float32, rng, first=3, scores=[2, 2, 2, 1, 1, 1])
+
+
+def test_packed_experts_with_biases_and_scales(mix, place, rng):
+    terms = rng.normal(size=(3, 64)), rng.normal(size=(3, WIDTH)), rng.uniform(0.5, 2, ALL)
+    check(mix, random_experts([["MXFP4"] * 3] * 3, rng), [1, 5], place, torch.float32, rng, first=2, terms=terms)
 
 
 def test_a_long_prompt_may_crowd_a_few_experts(mix, place, rng, monkeypatch):

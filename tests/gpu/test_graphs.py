@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,13 +11,22 @@ import torch
 from loadstone import SamplingParams
 from loadstone.backends.torch.device import Device
 from loadstone.backends.torch.graphs import Camera
+from loadstone.engine.speculation import prices
 from tests import tiny
+from tests.engine.speculation.guessing import Tally
 from tests.gpu import stand_ins
-from tests.gpu.engines import answers, assert_alike, load, natively
+from tests.gpu.engines import SCORED, answers, assert_alike, load, natively
 from tests.gpu.hardware import ON_GPU
 from tests.gpu.test_models import PROMPTS, VARIANTS
 
-MODELS = {"windows": ("gemma2", {}), "positions": ("gpt2", {}), "experts": ("mixtral", {}), "an encoder": ("t5", {})}
+MODELS = {
+    "windows": ("gemma2", {}),
+    "positions": ("gpt2", {}),
+    "experts": ("mixtral", {}),
+    "an encoder": ("t5", {}),
+    "states": ("qwen3_5_text", {}),
+    "borrowed caches": ("gemma4_text", {}),
+}
 
 
 @pytest.fixture
@@ -53,6 +63,15 @@ def test_tokens_that_stay_on_the_device_and_guesses(tiny_folder, replays):
     expected = [each.token_ids for each in answers(natively(tiny_folder), prompts, params=params)]
     assert [each.token_ids for each in answers(load(tiny_folder), prompts, params=params)] == expected
     assert replays
+
+
+def test_guesses_through_recurrent_layers_cross_pages(tmp_path, replays, monkeypatch):
+    monkeypatch.setattr(prices, "_HIGHEST_BAR", 0.0)
+    folder = tiny.save_folder(tiny.network("qwen3_5_text"), tmp_path)
+    params = replace(SCORED, allowed_token_ids=[5, 6], temperature=9, max_tokens=44)  # They repeat themselves a little.
+    tally = Tally(llm := load(folder, speculative_config={"method": "ngram", "prompt_lookup_min": 2}))
+    assert_alike(answers(llm, PROMPTS[:3], params=params), answers(natively(folder), PROMPTS[:3], params=params))
+    assert 0 < tally.kept < tally.guessed and replays
 
 
 def test_layers_after_those_on_the_cpu(tiny_folder, replays):

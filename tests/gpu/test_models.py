@@ -22,6 +22,7 @@ VARIANTS = {
     "a tied head": ("qwen2", {"tie_word_embeddings": True}),
     "long frequencies": ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 40}),
     "norms after sums": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 64}),
+    "experts beside a dense block": ("gemma4_text", tiny.GEMMA4_WITH_EXPERTS),
     "a gated encoder": ("t5", {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
 }
 MIXED_TYPES = {

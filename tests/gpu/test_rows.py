@@ -17,6 +17,8 @@ pytestmark = [
 
 ACTIVATIONS = {
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    None: lambda x: x,
     "relu": lambda x: np.maximum(x, 0),
     "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
@@ -77,6 +79,19 @@ def test_activate(kernels, place, rng, activation, gated):
     given = (as_columns(x, place), on(place, up)) if gated else (None, as_columns(x, place))
     wanted = ACTIVATIONS[activation](x) * (up if gated else 1)
     assert_close(kernels.activate(*given, activation, torch.float32), wanted)
+
+
+def test_one_gate_serves_a_whole_row(kernels, place, rng):
+    gate, up = drawn(rng, 3, 1), drawn(rng, 3, 1100)
+    got = kernels.activate(as_columns(gate, place), as_columns(up, place), "sigmoid", torch.float32)
+    assert_close(got, ACTIVATIONS["sigmoid"](gate) * up)
+
+
+def test_clamped_swiglu(kernels, place, rng):
+    gate, up = drawn(rng, 2, 2, 200, spread=6)
+    gate[0, 0] = up[0, 1] = np.nan
+    got = kernels.activate(as_columns(gate, place), as_columns(up, place), "clamped_swiglu", torch.float32)
+    assert_close(got, ACTIVATIONS["silu"](1.702 * np.minimum(gate, 7)) / 1.702 * (up.clip(-7, 7) + 1))
 
 
 def test_bfloat16_inputs_are_widened_first(kernels, place, rng):

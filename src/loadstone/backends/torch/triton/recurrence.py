@@ -97,11 +97,12 @@ def _enter(
 @triton.jit
 def _convolved(x, stride, columns, where, FIRST: tl.constexpr, COUNT: tl.constexpr, SHAPE: tl.constexpr):
     """Some of a head's channels. It stores the input too, and before a page's first those that it looks back on."""
+    TAPS: tl.constexpr = SHAPE.taps
     filters, earlier, page, is_kept, position, behind = where
     channels, inside, slot = FIRST + columns, columns < COUNT, position % PAGE
     total = tl.zeros(columns.shape, tl.float32)
-    for tap in tl.static_range(SHAPE.taps):
-        back = SHAPE.taps - 1 - tap
+    for tap in tl.static_range(TAPS):
+        back = TAPS - 1 - tap
         value = tl.load(x - back * stride + columns, inside & (behind >= back), 0).to(tl.float32)
         value += tl.load(earlier + tap * SHAPE.channels + channels, inside & (behind < back) & (position >= back), 0)
         tl.store(page + (slot + tap) * SHAPE.channels + channels, value, inside & is_kept & (slot * back == 0))
@@ -148,8 +149,9 @@ def _scan(
     out += (row * HEADS + own) * WIDTH + columns
     value_columns = 2 * SIZE + sharer * WIDTH + columns
     query, key, value, decay, strength = _token(heard, terms, lines, value_columns, SIZE)
-    for position in range(start, start + count):
-        if position + 1 < start + count:
+    for done in range(count):
+        position = start + done
+        if count > done + 1:
             heard += SHAPE.heads * SHAPE.channels
             terms += 2 * HEADS
         following = _token(heard, terms, lines, value_columns, SIZE)  # It arrives while this one is worked on.

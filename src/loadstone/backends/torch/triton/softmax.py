@@ -54,7 +54,7 @@ def sweep(
 def with_sinks(total: tl.tensor, highest: tl.tensor, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
     """The sum of the weights. A sink far above the highest score makes it infinite, and so the result zero."""
     if sinks is not None:
-        total += tl.exp2(_LOG2_E * tl.load(sinks + heads) - highest)
+        total += tl.exp2(tl.load(sinks + heads) * _LOG2_E - highest)
     return total
 
 
