@@ -15,11 +15,12 @@ logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
 class Context:
     def __init__(self, handle: c.llama_context_p, vocab_size: int) -> None:
         self._handle, self._vocab_size = handle, vocab_size
-        self._position = 0
+        self._position, self._is_recurrent = 0, c.llama_model_is_hybrid(c.llama_get_model(handle))
+        self._prompts: Sequence[Sequence[int]] = ()
 
     def feed(self, rows: Sequence[Sequence[int]], all_logits: bool = False) -> None:
         """Give each sequence the same number of further tokens."""
-        length = len(rows[0])
+        length, self._prompts = len(rows[0]), self._prompts if self._position else rows
         batch = c.llama_batch_init(len(rows) * length, 0, 1)
         batch.n_tokens = len(rows) * length
         for index in range(batch.n_tokens):
@@ -37,9 +38,16 @@ class Context:
         self._position += length
 
     def rewind(self, position: int) -> None:
-        """Forget every sequence's tokens from this position on."""
-        c.llama_memory_seq_rm(c.llama_get_memory(self._handle), -1, position, -1)
-        self._position = position
+        """Forget every sequence's tokens from this position on. A recurrent model must read the others again."""
+        memory = c.llama_get_memory(self._handle)
+        if position and not self._is_recurrent:
+            c.llama_memory_seq_rm(memory, -1, position, -1)
+            self._position = position
+        elif position != self._position:
+            c.llama_memory_clear(memory, True)
+            self._position = 0
+            if position:
+                self.feed([row[:position] for row in self._prompts])
 
     def logits(self, rows: int) -> NDArray[np.float32]:
         return np.ctypeslib.as_array(c.llama_get_logits(self._handle), (rows, self._vocab_size)).copy()
