@@ -2,7 +2,6 @@
 
 import json
 
-import gguf
 import numpy as np
 import torch
 import transformers
@@ -10,17 +9,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from loadstone import SamplingParams
-from tests.blocks import random_rows
-from tests.gguf_layout import GGUF_ARCHITECTURES, gguf_settings, gguf_views, head_size
+from tests.tiny_gguf import save_gguf as save_gguf
+from tests.tiny_text import CONTROL, END, TEMPLATE, TOKENS
 
-CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-TOKENS = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "th", *CONTROL]
-END = TOKENS.index("<|im_end|>")
 VOCAB_SIZE = 300  # More rows than tokens, and not a whole number of panels.
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 SIZES = {
     "hidden_size": 96,
     "intermediate_size": 160,
@@ -98,15 +90,42 @@ FAMILIES = {
     | {"d_model": 96, "d_ff": 160, "d_kv": 32, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0},
 }
 """What each family needs beside SIZES, of which None drops one."""
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "num_position_embeddings": 4}
+WRAPPERS = {
+    "gemma3": {"vision_config": _TOWER | {"image_size": 16}, "mm_tokens_per_image": 1},
+    "gemma4": {
+        "vision_config": _TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 4},
+        "audio_config": _TOWER | {"output_proj_dims": 16, "subsampling_conv_channels": [128, 2]},
+    },
+    "qwen3_5": {"vision_config": _QWEN_TOWER | {"out_hidden_size": 96}},
+    "qwen3_5_moe": {"vision_config": _QWEN_TOWER | {"out_hidden_size": 96}},
+}
+"""The towers of each multimodal family. Its text model has its name and "_text"."""
+GEMMA4_WITH_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 64,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
+"""Settings for `network`, after the pattern of 26B-A4B."""
 
 
 def network(family="llama", **settings):
     """A model in which every weight, bias and norm matters."""
     torch.manual_seed(7)
-    sizes = {name: value for name, value in (SIZES | FAMILIES[family]).items() if value is not None}
+    text = f"{family}_text" if family in WRAPPERS else family
+    sizes = {name: value for name, value in (SIZES | FAMILIES[text]).items() if value is not None}
     ids = {"vocab_size": VOCAB_SIZE, "eos_token_id": END, "bos_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **sizes | ids | settings)
+    config = transformers.AutoConfig.for_model(text, **sizes | ids | settings)
     auto = transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    if family in WRAPPERS:
+        config = transformers.AutoConfig.for_model(family, text_config=config, **WRAPPERS[family])
+        auto = transformers.AutoModelForImageTextToText
     net = auto.from_config(config).float().eval().requires_grad_(False)
     if family == "t5" and settings.get("tie_word_embeddings") is False:
         net.lm_head.weight = torch.nn.Parameter(net.lm_head.weight.clone(), requires_grad=False)
@@ -115,8 +134,8 @@ def network(family="llama", **settings):
 
 def counts_from_one(family, name):
     """Whether one is added to this weight before it is used."""
-    is_norm = name.endswith("norm.weight") and not name.endswith(("linear_attn.norm.weight", "ssm_norm.weight"))
-    return is_norm and family.startswith(("gemma2", "gemma3", "qwen3_5", "qwen35"))
+    is_norm = name.endswith("norm.weight") and not name.endswith("linear_attn.norm.weight")
+    return is_norm and family.startswith(("gemma2", "gemma3", "qwen3_5"))
 
 
 def randomised(net):
@@ -130,6 +149,8 @@ def randomised(net):
             weight.normal_(0, 1.3 / weight.shape[-1] ** 0.5 / damping)
         else:
             weight.normal_(0.0 if name.endswith("bias") or counts_from_one(net.config.model_type, name) else 1.0, 0.3)
+        if name.endswith("q_norm.weight") and net.config.model_type.startswith("gemma4"):
+            weight /= len(weight) ** 0.5  # It does not scale its scores either.
     for name, buffer in net.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.6, 1.2)
@@ -167,49 +188,6 @@ def save_pickle(net, folder, **options):
     return folder
 
 
-def save_gguf(net, path, encoding_of=lambda name: "F32", metadata=None, tensors=None):
-    """Write `net` as llama.cpp's converter would. Quantised matrices are redrawn, and `net` gets their values."""
-    config, rng = net.config, np.random.default_rng(3)
-    family = GGUF_ARCHITECTURES.get(config.model_type, config.model_type)
-    writer = gguf.GGUFWriter(path, family)
-    settings = gguf_settings(config) | (metadata or {})
-    for key, value in settings.items():
-        if value is not None:
-            writer.add_key_value(f"{family}.{key}", value, gguf.GGUFValueType.get_type(value))
-    padding = [f"[PAD{i}]" for i in range(len(TOKENS), config.vocab_size)]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(TOKENS + padding)
-    writer.add_token_types([3 if token in CONTROL else 1 for token in TOKENS] + [5] * len(padding))
-    writer.add_token_merges(["t h"])
-    writer.add_eos_token_id(END)
-    writer.add_chat_template(TEMPLATE)
-
-    for stored_name, weight in gguf_views(net, family):
-        order = np.arange(len(weight))
-        if family == "llama" and stored_name.split(".")[-2] in ("attn_q", "attn_k"):
-            order = order.reshape(-1, 2, head_size(config) // 2).transpose(0, 2, 1).flatten()
-        if counts_from_one(family, stored_name):
-            weight = weight + 1
-        stays_float = weight.ndim == 1 or stored_name.endswith(("gate_inp.weight", "rel_b.weight"))
-        encoding = "F32" if stays_float else encoding_of(stored_name)
-        kind = gguf.GGMLQuantizationType[encoding]
-        stored = weight.numpy()[order]
-        if encoding != "F32":
-            stored = random_rows(encoding, weight[..., 0].numel(), weight.shape[-1], rng).reshape(
-                *weight.shape[:-1], -1
-            )
-        weight[order] = torch.tensor(gguf.quants.dequantize(stored, kind))
-        writer.add_tensor(stored_name, stored, raw_dtype=kind)
-    for name, values in (tensors or {}).items():
-        writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 def prompt(length, seed=0):
     return {"prompt_token_ids": np.random.default_rng([length, seed]).integers(0, 256, length).tolist()}
 
@@ -237,7 +215,11 @@ def answer_logprobs(net, prompt_ids, answer_ids):
 
 
 def worst_error(llm, net, length=70):
-    """The largest difference from transformers, over every log-probability of a prompt and of its continuation."""
+    return max(errors(llm, net, length))
+
+
+def errors(llm, net, length=70):
+    """For each position of a prompt and of its continuation, the largest difference from transformers."""
     if net.config.is_encoder_decoder:  # Its prompt has no scores, so it gives a long answer in their place.
         result = llm.generate(prompt(length), SamplingParams(seed=1, max_tokens=length, ignore_eos=True, logprobs=20))[
             0
@@ -250,4 +232,4 @@ def worst_error(llm, net, length=70):
         scored = result.prompt_logprobs[1:] + result.outputs[0].logprobs
         expected = reference_logprobs(net, result.prompt_token_ids + result.outputs[0].token_ids[:-1])
     positions = zip(scored, expected, strict=True)
-    return max(abs(entry.logprob - row[token]) for got, row in positions for token, entry in got.items())
+    return [max(abs(entry.logprob - row[token]) for token, entry in got.items()) for got, row in positions]

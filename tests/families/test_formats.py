@@ -49,13 +49,16 @@ def marked_cells():
 def test_each_marked_cell(tmp_path, family, column):
     save, tolerance = COLUMNS[column]
     # 8-bit activations can tip a near tie between experts, which in a random model changes everything.
-    all_experts = {"mixtral": 4, "qwen3_moe": 6}.get(family) if tolerance == QUANTISED else None
+    sizes = tiny.FAMILIES[family] if tolerance == QUANTISED else {}
+    all_experts = sizes.get("num_experts") or sizes.get("num_local_experts")
+    if tolerance == QUANTISED and "linear_key_head_dim" in sizes:
+        tolerance *= 3  # The norm of a small reading magnifies the rounding, in llama.cpp as much as here.
     net = tiny.network(family, **({"num_experts_per_tok": all_experts} if all_experts else {}))
     assert tiny.worst_error(LLM(save(net, tmp_path)), net) < tolerance
 
 
 def test_every_family_is_in_the_table():
-    assert {family for family, _ in marked_cells()} | {"gemma3"} == {family.model_type for family in FAMILIES}
+    assert {family for family, _ in marked_cells()} | tiny.WRAPPERS.keys() == {family.model_type for family in FAMILIES}
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -63,7 +66,7 @@ def test_a_setting_that_equals_transformers_default_may_be_left_out(tmp_path, fa
     usual = transformers.AutoConfig.for_model(family).to_dict()
     given = {key: usual[key] for key in tiny.FAMILIES[family].keys() & {"head_dim", "query_pre_attn_scalar", "d_kv"}}
     given |= {key: usual[key] for key in usual if key.endswith(("softcapping", "per_tok", "topk_prob"))}
-    net = tiny.network(family, **given | ({"num_experts": 8} if family == "qwen3_moe" else {}))
+    net = tiny.network(family, **given | ({"num_experts": 8} if "num_experts" in tiny.FAMILIES[family] else {}))
     same = [key for key, value in net.config.to_dict().items() if key != "model_type" and usual.get(key, ...) == value]
     tiny.edit_json(tiny.save_folder(net, tmp_path) / "config.json", drop=same)
     assert tiny.worst_error(LLM(tmp_path), net) < EXACT

@@ -31,6 +31,7 @@ _GGUF_KEYS = {
     "logits_scaling": "logit_scale",
     "max_position_embeddings": "context_length",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "no_rope_layers": "attention.rope_pattern",
     "num_attention_heads": "attention.head_count",
     "num_decoder_layers": "decoder_block_count",
     "num_experts_per_tok": "expert_used_count",

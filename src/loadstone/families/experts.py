@@ -76,7 +76,10 @@ def shared_expert(decoder: Decoder, index: int, inner: int) -> FeedForward:
         at.linear(f"mlp.shared_expert.{role}_proj", f"ffn_{role}_shexp", *shape)
         for role, shape in zip(_ROLES, ((inner, width), (inner, width), (width, inner)), strict=True)
     )
-    share = in_gguf(at.weight("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", 1, width), whole=(width,))
+    share = at.weight("mlp.shared_expert_gate.weight", "ffn_gate_inp_shexp.weight", 1, width)
+    stored = decoder.config.tensors.get(share.gguf.name)
+    if stored and len(stored.shape) == 1:  # llama-quantize leaves out the axis of one row.
+        share = in_gguf(share, whole=(width,))
     return FeedForward(gate, up, down, decoder.config.activation("hidden_act", "silu"), Linear(share))
 
 

@@ -43,10 +43,11 @@ def gated_delta(decoder: Decoder, index: int) -> GatedDelta:
         weight = in_hf(weight, whole=(total, 1, taps), first_row=first * taps)
         return in_gguf(weight, whole=(total, taps), first_row=first * taps)
 
+    decay_bias = "ssm_dt" if at.has(at.weight("", "ssm_dt")) else "ssm_dt.bias"  # The first is Ollama's name.
     output = at.linear("out_proj", "ssm_out", width, values)
     return GatedDelta(
         *(wide[0], wide[1], value, gate, strength, decay),
-        decay_bias=by_head(at.weight("dt_bias", "ssm_dt.bias", heads)),
+        decay_bias=by_head(at.weight("dt_bias", decay_bias, heads)),
         decay_rates=by_head(in_gguf(in_hf(at.weight("A_log", "ssm_a", heads), is_logarithm=True), times=-1.0)),
         filters=(filters(0, keys), filters(keys, keys), by_head(filters(2 * keys, values))),
         norm=at.rms_norm("norm", "ssm_norm", state.value_size, decoder.epsilon),

@@ -39,6 +39,8 @@ def qwen3_5_moe(config: Config) -> ModelSpec:
     sizes |= {"num_hidden_layers": 40, "num_key_value_heads": 2, "num_local_experts": 256, "num_experts_per_tok": 8}
     config.default_to(**_DEFAULTS, **sizes)
     config.spell(num_local_experts="num_experts")
+    config.require("norm_topk_prob", True)
+    config.require("mlp_only_layers", [])
     config.raw("intermediate_size")  # GGUF may have it, though no layer is dense.
     inner, shared = config.size("moe_intermediate_size"), config.size("shared_expert_intermediate_size")
     return _hybrid(config, lambda decoder, i: [experts(decoder, i, inner, True), shared_expert(decoder, i, shared)])
@@ -49,9 +51,11 @@ def _hybrid(config: Config, feeding: Callable[[Decoder, int], list[FeedForward |
     turning = rotary_settings(config)
     config.raw("rope.dimension_sections")
     values = {key: value for key, value in turning.values.items() if key not in ("mrope_section", "mrope_interleaved")}
-    decoder = Decoder(config, replace(turning, values=values, may_be_partial=True))
+    with config.with_own(_from_ollama(config) if config.is_gguf else {}):
+        decoder = Decoder(config, replace(turning, values=values, may_be_partial=True))
     is_recurrent, biased = _recurrent_layers(config, decoder.depth), config.flag("attention_bias")
     config.require("attn_output_gate", True)
+    config.require("output_gate_type", "silu", "swish")
 
     def mixer(index: int) -> Mixer:
         if is_recurrent[index]:
@@ -65,6 +69,15 @@ def _hybrid(config: Config, feeding: Callable[[Decoder, int], list[FeedForward |
 
     spec = decoder.model(layer)
     return replace(spec, final_norm=from_one(spec.final_norm))
+
+
+def _from_ollama(config: Config) -> dict[str, int]:
+    """Its files also describe the vision tower, and list each layer's key-value heads, with 0 for a recurrent one."""
+    config.pass_over("vision", "image_token_id", "mrope_", "rope.mrope_")
+    config.require("ssm.v_head_reordered", True)
+    listed = config.raw("num_key_value_heads")
+    counts = [count for count in listed if count] if isinstance(listed, list) else []
+    return {"num_key_value_heads": counts[0]} if counts and counts.count(counts[0]) == len(counts) else {}
 
 
 def _recurrent_layers(config: Config, depth: int) -> list[bool]:

@@ -12,7 +12,11 @@ def starcoder2(config: Config) -> ModelSpec:
     config.default_to(**sizes, layer_norm_epsilon=1e-5, use_bias=True, tie_word_embeddings=True)
     config.spell(layer_norm_epsilon="norm_epsilon")
     config.raw("rms_norm_eps")  # GGUF's converter writes norm_epsilon under both names.
-    decoder, window, biased = Decoder(config, layer_norms=True), window_size(config), config.flag("use_bias")
+    decoder, window, biased = (
+        Decoder(config, layer_norms=True),
+        window_size(config),
+        config.flag("use_bias", config.is_gguf),
+    )
     inner, activation = config.size("intermediate_size"), config.activation("hidden_act", "gelu_pytorch_tanh")
 
     def layer(index: int) -> Layer:
