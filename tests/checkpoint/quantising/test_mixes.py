@@ -59,3 +59,13 @@ def test_each_mix(mix, values, down, output):
 )
 def test_shapes_that_change_the_choice(mix, shape, expected):
     assert chosen(mix, **{"layers": 2} | shape).items() >= expected.items()
+
+
+def test_the_tensors_of_recurrent_layers_shared_experts_and_layer_inputs():
+    downs = {
+        f"blk.{i}.ffn_down_{kind}.weight": "Q6_K" if i == 2 else "Q4_K" for i in range(3) for kind in ("exps", "shexp")
+    }
+    tables = dict.fromkeys(["token_embd.weight", "per_layer_token_embd.weight"], "Q6_K")
+    whole = ["blk.0.ssm_conv1d.weight", "blk.0.ffn_up_exps.bias", "per_layer_model_proj.weight"]
+    expected = downs | tables | dict.fromkeys(whole, "F32")
+    assert mixed_encodings("Q4_K_M", dict.fromkeys(expected, (4, 256)), Proportions("gemma4", 3, 6, 2)) == expected

@@ -59,8 +59,11 @@ SHORT_NAMES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 
 # For rows that are no multiple of 256 values.
 SMALL_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_KEPT_WHOLE = ("ffn_gate_inp.weight", "position_embd.weight", "attn_rel_b.weight")
-_VALUES = ("attn_v.weight", "attn_qkv.weight")
+_KEPT_WHOLE = (
+    *("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "position_embd.weight", "attn_rel_b.weight"),
+    *("ssm_conv1d.weight", "per_layer_model_proj.weight", ".bias"),
+)
+_VALUES = ("attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight")
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,8 @@ class Proportions:
     def of_gguf(cls, metadata: Mapping[str, Any]) -> "Proportions":
         family = metadata["general.architecture"]
         layers, heads = metadata[f"{family}.block_count"], metadata[f"{family}.attention.head_count"]
-        group = heads // (metadata.get(f"{family}.attention.head_count_kv") or heads)
+        kv_heads = metadata.get(f"{family}.attention.head_count_kv")
+        group = heads // ((kv_heads[0] if isinstance(kv_heads, list) else kv_heads) or heads)
         return cls(family, layers, metadata.get(f"{family}.expert_count") or 0, group)
 
     @property
@@ -99,7 +103,7 @@ def mixed_encodings(name: str, shapes: Mapping[str, tuple[int, ...]], model: Pro
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
 
     def chosen(tensor: str) -> str | None:
-        if tensor == head:
+        if tensor == head or (head, tensor) == ("token_embd.weight", "per_layer_token_embd.weight"):
             return "Q8_0" if mix.encoding == "Q8_0" else "Q6_K"
         if tensor.endswith((*_VALUES, "attn_k.weight")) and model.experts == 8:
             return "Q8_0"
@@ -109,7 +113,7 @@ def mixed_encodings(name: str, shapes: Mapping[str, tuple[int, ...]], model: Pro
             usual = (mix.values and mix.values(values.index(tensor), len(values))) or mix.encoding
             return "Q5_K" if model.is_70b and usual in ("Q3_K", "Q4_K") else usual
         if mix.down and tensor in downs:
-            return mix.down(downs.index(tensor), model.layers)
+            return mix.down(_layer_then_name(tensor)[0] if model.experts > 1 else downs.index(tensor), model.layers)
         if tensor.endswith("attn_output.weight"):
             if model.experts == 8:
                 return "Q5_K" if mix.encoding in ("Q2_K", "Q3_K", "Q4_K") and name != "Q3_K_L" else None
