@@ -1,5 +1,7 @@
 """The tiny models that are converted, and a way to convert them. bench/converted.py gives them to llama.cpp."""
 
+import copy
+
 import numpy as np
 import transformers
 
@@ -26,6 +28,7 @@ GEMMA3_ROTARY = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
     "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
 }
+EVEN_STATE = {"linear_key_head_dim": 32}
 GATED = {"feed_forward_proj": "gated-gelu"}
 
 WITH_GGUF_FORM = {
@@ -52,6 +55,21 @@ WITH_GGUF_FORM = {
     "gemma3": ("gemma3_text", {"num_hidden_layers": 7, "layer_types": None, "rope_parameters": GEMMA3_ROTARY}),
     "gemma3 with its own scale": ("gemma3_text", {"query_pre_attn_scalar": 256, "final_logit_softcapping": 4.0}),
     "gemma3 with a window that hides nothing": ("gemma3_text", {"sliding_window": 4096}),
+    "qwen2_moe": ("qwen2_moe", {"tie_word_embeddings": True}),
+    "qwen3.5": ("qwen3_5_text", EVEN_STATE | {"linear_num_value_heads": 6, "tie_word_embeddings": True}),
+    "qwen3.5 with experts": ("qwen3_5_moe_text", EVEN_STATE | YARN),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4 with experts": ("gemma4_text", tiny.GEMMA4_WITH_EXPERTS),
+    "gemma4 with a window that hides nothing": ("gemma4_text", {"sliding_window": 4096}),
+    "gpt-oss": ("gpt_oss", {}),
+    "gpt-oss with a rounded ramp": ("gpt_oss", YARN | {"tie_word_embeddings": True}),
+    "smollm3": ("smollm3", {}),
+    "olmo2": ("olmo2", {"tie_word_embeddings": True}),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "starcoder2": ("starcoder2", {"sliding_window": None}),
+    "glm4": ("glm4", {}),
+    "gpt-neox": ("gpt_neox", {}),
+    "gpt-neox in turn": ("gpt_neox", rope("default", partial_rotary_factor=1.0) | {"use_parallel_residual": False}),
     "gpt2": ("gpt2", {}),
     "gpt2 fading by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
     "t5": ("t5", {}),
@@ -62,7 +80,7 @@ WITH_GGUF_FORM = {
 
 def network(name):
     family, settings = WITH_GGUF_FORM[name]
-    net = tiny.network(family, **settings)
+    net = tiny.network(family, **copy.deepcopy(settings))  # transformers fills in the rotary settings.
     net.set_attn_implementation("eager")  # The others leave out Gemma 2's soft cap.
     return net
 

@@ -1,12 +1,14 @@
 """Models written as GGUF, and from there as a folder again."""
 
 import json
+import re
 
 import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from loadstone import LLM, CheckpointError
 from loadstone.convert import stream
@@ -40,9 +42,9 @@ def test_there_and_back(tmp_path, name, caplog):
     net = network(name)
     path = converted(tiny.save_folder(net, tmp_path / "model"), tmp_path / "model.gguf")
     assert tiny.worst_error(LLM(path, threads=1), net) < EXACT
-    known = gguf.MODEL_TENSORS[gguf.MODEL_ARCH[keys_of(path)["general.architecture"].upper()]]
+    known = gguf.MODEL_TENSORS[gguf.MODEL_ARCH[keys_of(path)["general.architecture"].upper().replace("-", "_")]]
     patterns = {gguf.TENSOR_NAMES[kind] for kind in known} | {"rope_factors_long", "rope_factors_short"}
-    assert {name.rpartition(".")[0] for name in tensors_of(path)} <= {
+    assert {re.sub(r"\.(weight|bias|scale)$", "", name) for name in tensors_of(path)} <= {
         p.format(bid=i) for p in patterns for i in range(7)
     }
     again = converted(path, tmp_path / "again.gguf")
@@ -84,6 +86,14 @@ def test_published_llama_3_scaling_is_recovered_from_its_divisors(tmp_path, fact
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3_moe", {"norm_topk_prob": False}, "norm_topk_prob"),
         ("qwen3_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("qwen2_moe", {"norm_topk_prob": True}, "norm_topk_prob"),
+        ("qwen3_5_text", {}, "linear_key_head_dim"),
+        ("gemma4_text", {"final_logit_softcapping": None}, "final_logit_softcapping"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gpt_oss", {"attention_bias": False}, "attention_bias"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}, "no_rope_layers"),
+        ("starcoder2", {}, "sliding_window"),
+        ("starcoder2", {"sliding_window": None, "use_bias": False}, "use_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("gemma2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("gemma3_text", {"layer_types": ["sliding_attention"] * 2}, "at least one layer without"),
@@ -134,6 +144,48 @@ def test_a_mix_holds_the_models_values_and_can_be_requantised(tmp_path, caplog):
     decoded = tensors_of(tiny.save_gguf(reloaded(converted(second, tmp_path / "back")), tmp_path / "decoded.gguf"))
     for name, tensor in tensors_of(second).items():
         np.testing.assert_array_equal(decoded[name].data, gguf.quants.dequantize(tensor.data, tensor.tensor_type))
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("qwen3.5", "Q8_0"), ("qwen3.5", "BF16"), ("gpt-oss", "MXFP4"), ("gemma4 with experts", "Q4_0")],
+)
+def test_blocks_are_decoded_into_their_places(tmp_path, name, encoding):
+    path = tiny.save_gguf(net := network(name), tmp_path / "model.gguf", lambda name: encoding)
+    weights = reloaded(converted(path, tmp_path / "back", "F32")).state_dict()
+    torch.testing.assert_close(weights, net.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3.5 with experts", "gemma4", "gemma4 with experts", "gpt-oss", "smollm3", "gpt-neox"]
+)
+def test_the_tensors_are_those_of_llama_cpps_converter(tmp_path, name):
+    net = network(name)
+    ours = tensors_of(converted(tiny.save_folder(net, tmp_path / "model"), tmp_path / "model.gguf"))
+    theirs = tensors_of(tiny.save_gguf(net, tmp_path / "theirs.gguf"))
+    assert ours.keys() == theirs.keys()
+    for key, tensor in theirs.items():
+        np.testing.assert_allclose(ours[key].data, tensor.data, rtol=1e-6, err_msg=key)
+
+
+def test_mxfp4_experts_stay_packed(tmp_path):
+    net, rng = network("gpt-oss"), torch.Generator().manual_seed(0)
+    folder, changes = tiny.save_folder(net, tmp_path / "model"), {}
+    for name, weight in net.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            count, columns, rows = weight.shape
+            blocks = torch.randint(256, (count, rows, columns // 32, 16), generator=rng, dtype=torch.uint8)
+            scales = torch.randint(120, 123, blocks.shape[:-1], generator=rng, dtype=torch.uint8)
+            weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+            changes |= {name: None, f"{name}_blocks": blocks, f"{name}_scales": scales}
+    tiny.edit_tensors(folder, changes)
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
+    ours = tensors_of(path := converted(folder, tmp_path / "model.gguf"))
+    assert keys_of(path)["general.file_type"] == gguf.LlamaFileType.MOSTLY_MXFP4_MOE
+    for name, tensor in tensors_of(tiny.save_gguf(net, tmp_path / "floats.gguf")).items():
+        assert (ours[name].tensor_type.name == "MXFP4") == name.endswith("_exps.weight")
+        np.testing.assert_array_equal(gguf.quants.dequantize(ours[name].data, ours[name].tensor_type), tensor.data)
+    torch.testing.assert_close(reloaded(converted(folder, tmp_path / "new")).state_dict(), net.state_dict())
 
 
 def test_a_gguf_is_copied_with_its_blocks_and_the_types_that_llama_cpp_needs(tmp_path):

@@ -14,7 +14,7 @@ from loadstone import LLM, CheckpointError
 from tests import tiny
 from tests.checkpoint.quantised import exports
 from tests.checkpoint.quantised.test_models import GPTQ, save
-from tests.convert.cases import EXACT, GATED, GEMMA3_ROTARY, converted, reloaded, rope
+from tests.convert.cases import EVEN_STATE, EXACT, GATED, GEMMA3_ROTARY, converted, reloaded, rope
 
 
 def assert_same_weights(folder, net, tolerance=0):
@@ -105,9 +105,20 @@ def test_gemma_3_leaves_its_wrapper(tmp_path):
     assert tiny.worst_error(LLM(converted(folder, tmp_path / "new.gguf"), threads=1), net) < EXACT
 
 
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "qwen3_5_moe"])
+def test_the_towers_of_a_multimodal_model_are_left_out(tmp_path, family):
+    net = tiny.network(family, **(EVEN_STATE if family != "gemma4" else {}))
+    folder = tiny.save_folder(net, tmp_path / "old")
+    assert_same = partial(torch.testing.assert_close, rtol=0, atol=0)
+    text_model = reloaded(converted(folder, tmp_path / "new"))
+    assert_same(text_model.model.state_dict(), net.model.language_model.state_dict())
+    assert_same(text_model.lm_head.weight, net.lm_head.weight)
+    assert tiny.worst_error(LLM(converted(folder, tmp_path / "new.gguf"), threads=1), text_model) < EXACT
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "qwen3_5_text", "gpt_neox"])
 def test_an_adapter_is_merged(tmp_path, family):
-    net = tiny.network(family)
+    net = tiny.network(family, **(EVEN_STATE if family == "qwen3_5_text" else {}))
     base = tiny.save_folder(net, tmp_path / "base")
     with warnings.catch_warnings(action="ignore"):
         adapted = peft.get_peft_model(net, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))

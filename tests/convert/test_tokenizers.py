@@ -64,6 +64,19 @@ def test_sentencepiece(tmp_path, as_json):
     assert key_of(path, "token_type") == [2, 3, 3, *[6] * 256, *[1] * (len(pieces) - 259), *[5] * (330 - len(pieces))]
 
 
+def test_gemma_4_keeps_its_merges(tmp_path):
+    pieces = write_json(model_for(tmp_path / "pieces", 330), tokenizer_config={"tokenizer_class": "LlamaTokenizer"})
+    (pieces / "tokenizer.model").write_bytes(trained_pieces())
+    model = json.loads(transformers.AutoTokenizer.from_pretrained(pieces).backend_tokenizer.to_str())["model"]
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>", "mask_token": "</s>", "add_bos_token": True}
+    tokenizer = transformers.GemmaTokenizer(model["vocab"], list(map(tuple, model["merges"])), **roles)
+    tiny.network("gemma4_text", vocab_size=330, vocab_size_per_layer_input=330, eos_token_id=None).save_pretrained(
+        folder := tmp_path / "model"
+    )
+    tokenizer.save_pretrained(folder)
+    assert key_of(assert_survives(folder, folder, tmp_path), "model") == "gemma4"
+
+
 def with_steps(folder, **steps):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     for name, step in steps.items():

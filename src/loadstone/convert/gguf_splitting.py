@@ -22,7 +22,9 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _PIECE_FILES = ("tokenizer.model", "spiece.model")
 
 
-def splitting_keys(vocabulary: Vocabulary, source: Checkpoint, tokens: list[str], kinds: list[Kind]) -> Json:
+def splitting_keys(
+    vocabulary: Vocabulary, source: Checkpoint, architecture: str, tokens: list[str], kinds: list[Kind]
+) -> Json:
     """The keys, without "tokenizer.ggml.". `tokens` and `kinds` are corrected in place."""
     if not (source.path / "tokenizer.json").exists() and isinstance(vocabulary.encoder.model, models.WordLevel):
         return _from_piece_file(vocabulary, source.path, tokens, kinds)
@@ -33,8 +35,11 @@ def splitting_keys(vocabulary: Vocabulary, source: Checkpoint, tokens: list[str]
     if model["type"] != "BPE":
         raise no_form(f"it is of the kind {model['type']}")
     if vocabulary.spelling is byte_level_bytes:
-        return _byte_level(vocabulary, model)
-    return _sentencepiece(vocabulary, model, tokens, kinds)
+        return _byte_level(vocabulary, model, architecture)
+    keys = _sentencepiece(vocabulary, model, tokens, kinds)
+    # This kind goes by the merges themselves, and never adds a space.
+    is_gemma4s = architecture == "gemma4" and not keys["add_space_prefix"]
+    return keys | ({"model": "gemma4", "merges": _merges(model)} if is_gemma4s else {})
 
 
 def no_form(why: str) -> Unconvertible:
@@ -44,7 +49,11 @@ def no_form(why: str) -> Unconvertible:
     )
 
 
-def _byte_level(vocabulary: Vocabulary, model: Json) -> Json:
+def _merges(model: Json) -> list[str]:
+    return [" ".join(pair) for pair in model["merges"]]
+
+
+def _byte_level(vocabulary: Vocabulary, model: Json, architecture: str) -> Json:
     texts, encoder = mixed_texts(), vocabulary.encoder
     words = [_words(encoder.pre_tokenizer, text) for text in texts] if encoder.pre_tokenizer else []
 
@@ -52,10 +61,12 @@ def _byte_level(vocabulary: Vocabulary, model: Json) -> Json:
         splitter = WORD_SPLITS[name].pre_tokenizer()
         return bool(words) and all(_words(splitter, text) == own for text, own in zip(texts, words, strict=True))
 
-    names = sorted(WORD_SPLITS, key=lambda name: WORD_SPLITS[name].ignore_merges != model["ignore_merges"])
+    names = sorted(
+        WORD_SPLITS, key=lambda it: (WORD_SPLITS[it].ignore_merges != model["ignore_merges"], it != architecture)
+    )
     if (name := next(filter(splits_alike, names), None)) is None:
         raise no_form("it splits text into words in a way for which llama.cpp has no name (tokenizer.ggml.pre)")
-    keys: Json = {"model": "gpt2", "pre": name, "merges": [" ".join(pair) for pair in model["merges"]]}
+    keys: Json = {"model": "gpt2", "pre": name, "merges": _merges(model)}
     composes = encoder.normalizer is not None and encoder.normalizer.normalize_str("e\u0301") == "\u00e9"
     return keys | ({"normalizer.nfc": composes} if composes or WORD_SPLITS[name].composes else {})
 

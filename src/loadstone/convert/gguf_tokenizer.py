@@ -20,7 +20,7 @@ _PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE)
 _PHI3_TOKENS = ("<unk>", "<s>", "</s>", "<|endoftext|>")
 
 
-def tokenizer_metadata(original: Original, model_name: str) -> Json:
+def tokenizer_metadata(original: Original, architecture: str, model_name: str) -> Json:
     """New keys are read back, and must tokenise as the original does."""
     vocabulary, rows, end_ids = original.vocabulary, original.spec.vocab_size, original.end_ids
     if original.text_source.layout == "gguf":
@@ -28,7 +28,7 @@ def tokenizer_metadata(original: Original, model_name: str) -> Json:
         _add_ends(metadata, end_ids - vocabulary.end_ids, rows)
         return metadata | _templates(original.templates)
     tokens, kinds = _tokens(vocabulary, rows)
-    keys = splitting_keys(vocabulary, original.text_source, tokens, kinds)
+    keys = splitting_keys(vocabulary, original.text_source, architecture, tokens, kinds)
     keys |= {"tokens": tokens, "token_type": list(map(int, kinds))}
     keys = _roles(vocabulary, rows, end_ids) | keys
     metadata = {"general.name": _name(vocabulary, model_name)}

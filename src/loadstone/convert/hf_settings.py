@@ -1,4 +1,4 @@
-"""A GGUF's settings as config.json, in the older spelling, which every version of transformers reads."""
+"""A GGUF's settings as config.json, in the oldest spelling that transformers has for the family."""
 
 import math
 from typing import Any
@@ -9,49 +9,68 @@ from numpy.typing import NDArray
 from loadstone.convert.errors import unconvertible
 from loadstone.convert.matching import radians, same_values
 from loadstone.convert.original import Original
-from loadstone.convert.translation import as_read_by, sizes, tidy, windows
-from loadstone.convert.turning import Turning
+from loadstone.convert.sizes import attentions, inner_sizes, key_heads, recurrent_layers, sizes, tidy, windows
+from loadstone.convert.translation import as_read_by, config_of, sketch
+from loadstone.convert.turning import STANDING_STILL, Turning
 from loadstone.families.registry import FAMILIES, Family
-from loadstone.model.spec import Attention, Experts, FeedForward, Frequencies, parts_of
+from loadstone.model.spec import Experts, FeedForward, Frequencies, Rotary, parts_of
 
 CLASSES = {
     "gemma2": "Gemma2ForCausalLM",
     "gemma3_text": "Gemma3ForCausalLM",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "glm4": "Glm4ForCausalLM",
     "gpt2": "GPT2LMHeadModel",
+    "gpt_neox": "GPTNeoXForCausalLM",
+    "gpt_oss": "GptOssForCausalLM",
+    "granite": "GraniteForCausalLM",
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
+    "olmo2": "Olmo2ForCausalLM",
     "opt": "OPTForCausalLM",
     "phi3": "Phi3ForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
+    "qwen2_moe": "Qwen2MoeForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+    "starcoder2": "Starcoder2ForCausalLM",
     "t5": "T5ForConditionalGeneration",
 }
+SINCE_TRANSFORMERS_5 = ("gemma4", "qwen35", "qwen35moe")
+"""These architectures have only ever had rope_parameters, and their experts stacked."""
 
 
 def hf_settings(original: Original) -> dict[str, Any]:
     spec, family = original.spec, _family(original)
-    attention, dense, lengths = next(parts_of(spec, Attention)), next(parts_of(spec, FeedForward)), windows(spec)
+    attention, dense, lengths = attentions(spec)[0], next(parts_of(spec, FeedForward)), windows(spec)
     table, head = (original.values[weight] for weight in (spec.embedding.table, spec.head.linear.weight))
     values = sizes(spec) | {
         "tie_word_embeddings": spec.head.scale != 1 if spec.encoder else same_values(table, head),
-        "attention_bias": attention.query.bias is not None,
+        **dict.fromkeys(["attention_bias", "qkv_bias", "use_bias"], attention.query.bias is not None),
         "mlp_bias": dense.up.bias is not None,
         "sliding_window": max(filter(None, lengths), default=None),
         "query_pre_attn_scalar": round(attention.scale**-2),
-        "norm_topk_prob": True,
+        "norm_topk_prob": all(experts.normalised for experts in parts_of(spec, Experts)),
+        "no_rope_layers": [int(each.rotary is not None) for each in attentions(spec)],
+        "use_parallel_residual": spec.layers[0][-1].beside,
         "feed_forward_proj": "gated-gelu" if dense.gate else "relu",
         "n_positions": spec.context_length,
     }
-    if attention.rotary:
+    if any(parts_of(spec, Rotary)):
         turning = Turning.of(original)
-        values |= _rotary(original, turning, attention.head_size)
-        if family.model_type.startswith("gemma"):
+        is_gemma4 = original.family == "gemma4"
+        values |= _gemma4(original, turning) if is_gemma4 else _rotary(original, turning, attention.head_size)
+        if family.model_type.startswith(("gemma", "gpt_oss")):
             kinds = ["sliding_attention" if slides else "full_attention" for slides in turning.sliding_layers]
             values |= {"layer_types": kinds, "sliding_window": values["sliding_window"] or spec.context_limit}
+    if any(recurrent := recurrent_layers(spec)):
+        values["layer_types"] = ["linear_attention" if each else "full_attention" for each in recurrent]
     settings = as_read_by(family, "hf", original, values)
-    if family.model_type == "mixtral":  # Only newer versions of transformers know the other name.
+    if family.model_type in ("mixtral", "gpt_oss"):  # Only newer versions of transformers know the other name.
         settings["num_local_experts"] = settings.pop("num_experts")
     ids = {f"{role}_token_id": original.vocabulary.named_id(f"{role}_token") for role in ("bos", "eos", "pad")}
     return {"architectures": [CLASSES[family.model_type]], "model_type": family.model_type} | settings | ids
@@ -70,9 +89,9 @@ def _rotary(original: Original, turning: Turning, head_size: int) -> dict[str, A
     table, given, plain = turning.table, turning.given, turning.plain
     keys: dict[str, Any] = {"rope_theta": tidy(turning.base), "rope_scaling": None}
     keys["rope_local_base_freq"] = tidy(turning.local_base)
-    if 2 * len(plain) != head_size:
-        share = 2 * len(plain) / head_size  # Its readers multiply by the size, and round down.
-        keys["partial_rotary_factor"] = share if share * head_size >= 2 * len(plain) else math.nextafter(share, 1)
+    silent = config_of(_family(original), sketch(original, "hf", {}, {}))
+    if 2 * len(plain) != head_size or silent.raw("partial_rotary_factor"):
+        keys["partial_rotary_factor"] = _share(2 * len(plain), head_size)
 
     def divisors(frequencies: Frequencies) -> list[float]:
         return [*map(tidy, plain / radians(frequencies, original.values))]
@@ -92,6 +111,30 @@ def _rotary(original: Original, turning: Turning, head_size: int) -> dict[str, A
     if original.family == "phi3":
         keys.setdefault("original_max_position_embeddings", original.spec.context_length)
     return keys
+
+
+def _share(count: int, total: int) -> float:
+    """Its readers multiply by the total, and round down."""
+    return count / total if count / total * total >= count else math.nextafter(count / total, 1)
+
+
+def _gemma4(original: Original, turning: Turning) -> dict[str, Any]:
+    """Its last layer stands for those without a window."""
+    spec, last = original.spec, attentions(original.spec)[-1]
+    divisors = turning.plain / radians(turning.table.frequencies, original.values)
+    share = _share(int((divisors < STANDING_STILL / 2).sum()), len(divisors))
+    full = {"rope_type": "proportional", "partial_rotary_factor": share, "rope_theta": tidy(turning.base)}
+    full |= {} if math.isclose(divisors[0], 1) else {"factor": tidy(divisors[0])}
+    local = {"rope_type": "default", "rope_theta": tidy(turning.local_base)}
+    return {
+        "rope_parameters": {"full_attention": full, "sliding_attention": local},
+        "global_head_dim": last.head_size,
+        "num_global_key_value_heads": key_heads(last),
+        "attention_k_eq_v": last.key == last.value,
+        "enable_moe_block": any(parts_of(spec, Experts)),
+        "use_double_wide_mlp": len(set(inner_sizes(spec))) > 1,
+        "vocab_size_per_layer_input": spec.vocab_size,
+    }
 
 
 def _llama3(plain: NDArray[np.float64], divisors: list[float], longest: int) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from loadstone.convert.hf_settings import CLASSES
+from loadstone.convert.hf_settings import CLASSES, SINCE_TRANSFORMERS_5
 from loadstone.convert.original import Original
 from loadstone.convert.translation import config_of, family_of, sketch
+from loadstone.convert.turning import full_and_local, given_values
 from loadstone.families.config import Config
-from loadstone.families.rotary_settings import RotarySettings, local_rotary_settings, rotary_settings
+from loadstone.families.registry import Family
+from loadstone.families.rotary_settings import RotarySettings
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 # They describe the old files: how those are packed, where they were, and code that is not copied.
@@ -22,15 +24,15 @@ _FLOATS = ("rms_norm_eps", "layer_norm_epsilon", "attn_logit_softcapping", "fina
 def kept_config(original: Original) -> dict[str, Any]:
     family, settings = family_of(original), dict(original.checkpoint.settings)
     read, silent = config_of(family, original.checkpoint), config_of(family, sketch(original, "hf", {}, {}))
-    if original.family == "gemma3":  # Its vision tower is not written, so the text model leaves its wrapper.
-        outer = {key: settings[key] for key in (*TOKEN_IDS, "tie_word_embeddings") if settings.get(key) is not None}
-        settings = {**(settings.get("text_config") or {}), "tie_word_embeddings": True, **outer}
-        settings["model_type"] = "gemma3_text"
+    if family.naming.has_vision:  # Its towers are not written, so the text model leaves its wrapper.
+        outer = {key: settings[key] for key in TOKEN_IDS if settings.get(key) is not None}
+        settings = {**(settings.get("text_config") or {}), **outer, "model_type": f"{family.model_type}_text"}
+        settings["tie_word_embeddings"] = read.flag("tie_word_embeddings")
     # A saved model may have been a base model, or a class of a trainer's.
     settings["architectures"] = [CLASSES[settings["model_type"]]]
     if settings.get("rope_parameters") and "rope_parameters" in read.keys_read:
-        others = {key: value for key, value in settings.items() if key not in _ROTARY}
-        settings = others | _rotary(read, has_two=family.gguf_architecture == "gemma3")
+        others = {key: value for key, value in settings.items() if key not in map(read.key, _ROTARY)}
+        settings = others | _rotary(family, read)
 
     def is_unset(key: str) -> bool:
         """transformers refuses most nulls, so one stays only where it switches a default off."""
@@ -40,23 +42,20 @@ def kept_config(original: Original) -> dict[str, Any]:
     return settings | _corrected(settings, original)
 
 
-def _rotary(config: Config, has_two: bool) -> dict[str, Any]:
+def _rotary(family: Family, config: Config) -> dict[str, Any]:
     """In one spelling alone, as readers rank the two differently. Every version of transformers knows the older."""
-    values = _given(full := rotary_settings(config, "full_attention" if has_two else None))
-    keys = {key: values[key] for key in _BESIDE_SCALING if key in values}
-    if full.kind:
+    full, local = full_and_local(family, config)
+    values = _named(full)
+    if family.gguf_architecture in SINCE_TRANSFORMERS_5 or (local and local.kind):  # The older cannot scale those.
+        return {"rope_parameters": {"full_attention": values, "sliding_attention": _named(local)} if local else values}
+    keys = {config.key(key): values[key] for key in _BESIDE_SCALING if key in values}
+    if full.kind or family.model_type == "gpt_oss":  # Its default is YaRN.
         keys["rope_scaling"] = {key: value for key, value in values.items() if key not in _BESIDE_SCALING}
-    if not has_two:
-        return keys
-    local = local_rotary_settings(config)
-    if local.kind:  # The older spelling cannot scale the sliding layers.
-        return {"rope_parameters": {"full_attention": values, "sliding_attention": _given(local)}}
-    return keys | {"rope_local_base_freq": local.values.get("rope_theta")}
+    return keys | ({"rope_local_base_freq": local.values.get("rope_theta")} if local else {})
 
 
-def _given(settings: RotarySettings) -> dict[str, Any]:
-    given = {key: value for key, value in settings.values.items() if value is not None}
-    return given | {"rope_type": settings.kind or "default"}
+def _named(settings: RotarySettings) -> dict[str, Any]:
+    return given_values(settings) | {"rope_type": settings.kind or "default"}
 
 
 def _corrected(settings: dict[str, Any], original: Original) -> dict[str, Any]:
@@ -66,6 +65,8 @@ def _corrected(settings: dict[str, Any], original: Original) -> dict[str, Any]:
         corrected["query_pre_attn_scalar"] = max(1, round(scalar))  # The rest goes into the query's weights.
     if type(padding := settings.get("pad_token_id")) is int and padding >= original.spec.vocab_size:
         corrected["pad_token_id"] = None
+    if "mtp_num_hidden_layers" in settings:  # Layers that predict further tokens are not written.
+        corrected["mtp_num_hidden_layers"] = 0
     if encoder := original.spec.encoder:
         corrected["decoder_start_token_id"] = encoder.start_token
     return corrected

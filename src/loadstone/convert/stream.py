@@ -14,6 +14,7 @@ from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.extents import stored_size
 from loadstone.checkpoint.quantising.encode import OutOfRange, encoded_rows
 from loadstone.convert.errors import Unconvertible
+from loadstone.convert.reworking import TransposedStack
 from loadstone.errors import Problem
 from loadstone.progress import Progress
 
@@ -50,6 +51,8 @@ class Stream:
 
     def write(self, planned: Planned, file: BinaryIO) -> None:
         rows, step = planned.tensor.rows, max(1, CHUNK_VALUES // planned.tensor.shape[-1])
+        if isinstance(planned.tensor, TransposedStack):
+            step = planned.tensor.shape[1]
         pending: deque[Future[NDArray[np.uint8]]] = deque()
         for start in range(0, rows, step):
             pending.append(self._pool.submit(planned.rows, start, min(rows, start + step)))

@@ -16,6 +16,7 @@ from loadstone.convert.gguf_settings import gguf_settings
 from loadstone.convert.gguf_tokenizer import tokenizer_metadata
 from loadstone.convert.matching import is_zero, same_values
 from loadstone.convert.original import Original
+from loadstone.convert.sizes import sizes
 from loadstone.convert.stream import Plan, Planned
 from loadstone.convert.translation import family_of, sketch, translated
 from loadstone.model.spec import FeedForward, parts_of
@@ -25,12 +26,21 @@ logger = logging.getLogger(__name__)
 _QUANTISATION_VERSION = 2
 # Keys that describe the old file, not the model.
 _OF_THE_FILE = ("split.", "general.alignment", "tokenizer.ggml.", "tokenizer.chat_template")
-# Ollama's own names, the vision tower that is left out, and a scale that goes into the weights.
-_NOT_LLAMA_CPPS = re.compile(r"gemma3\.(rope\.(global|local)|vision|mm)\..*|gemma[23]\.query_pre_attn_scalar")
+# Ollama's own names, the towers and further layers that are left out, and a scale that goes into the weights.
+_NOT_LLAMA_CPPS = re.compile(
+    r"gemma3\.(rope\.(global|local)|vision|mm)\..*|gemma[23]\.query_pre_attn_scalar"
+    r"|qwen35(moe)?\.(vision.*|image_token_id|(rope\.)?mrope_.*|ssm\.v_head_reordered)"
+    r"|[^.]+\.nextn_predict_layers"
+)
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
     k: k for k in ("top_k", "top_p", "min_p")
 }
-_OPTIONAL_BIASES = re.compile(r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.bias")
+_ANY_BIAS = r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.bias"
+_OPTIONAL_BIASES = {"llama": _ANY_BIAS, "granite": _ANY_BIAS, "glm4": r"blk\.\d+\.attn_[qkv]\.bias"}
+_NEED_A_HEAD = ("gpt-oss", "gptneox", "olmo2", "qwen2moe")
+_OLD_NAMES = ("ffn_up.0.weight", ".ssm_dt")
+"""llama.cpp reads neither experts that are stored one by one, nor Ollama's name for a bias."""
+_MXFP4_FILE = 38
 _PACKED = {name for name, block in GGUF_TYPES.values() if block.values > 1}
 
 
@@ -45,12 +55,13 @@ def plan_gguf(original: Original, mix: str | None) -> Plan:
         encodings = {name: _exact_encoding(tensor) for name, tensor in tensors.items()}
     planned = [Planned(tensor, encodings[name]) for name, tensor in tensors.items()]
 
-    metadata = settings | tokenizer_metadata(original, _model_name(original))
+    metadata = settings | tokenizer_metadata(original, settings["general.architecture"], _model_name(original))
     if mix or "general.file_type" not in metadata:
         commonest = max(planned, key=lambda each: each.nbytes).encoding
-        metadata["general.file_type"] = MIXES.get(mix or commonest, MIXES["F32"]).file_type
+        file_type = MIXES.get(mix or commonest, MIXES["F32"]).file_type
+        metadata["general.file_type"] = _MXFP4_FILE if "MXFP4" in encodings.values() else file_type
     metadata["general.quantization_version"] = _QUANTISATION_VERSION
-    _warn_of_llama_cpps_ways(original, tensors)
+    _warn_of_llama_cpps_ways(original, settings, tensors)
     header = gguf_header(metadata, planned)
     return Plan(planned, len(header), partial(write_gguf, header, planned))
 
@@ -61,13 +72,18 @@ def _tensors(original: Original, settings: Mapping[str, Any], made: dict[str, Te
     return translated(original, output, f"GGUF's {architecture}, as llama.cpp reads it,")
 
 
-def _warn_of_llama_cpps_ways(original: Original, tensors: Mapping[str, Tensor]) -> None:
+def _warn_of_llama_cpps_ways(original: Original, settings: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     spec = original.spec
-    if spec.head.scale != 1 and "enc.blk.0.ffn_gate.weight" not in tensors:
+    if spec.encoder and spec.head.scale != 1 and "enc.blk.0.ffn_gate.weight" not in tensors:
         logger.warning(
             "llama.cpp leaves out the scale of the original T5's head. Its greedy text is right, "
             "but it samples as if the temperature were %.0f times lower. Loadstone applies the scale.",
             1 / spec.head.scale,
+        )
+    if settings.get("gpt-oss.rope.scaling.yarn_truncate") is False:
+        logger.warning(
+            "llama.cpp rounds the ends of YaRN's ramp, as it does for every gpt-oss, "
+            "so its probabilities differ a little from the original's. Loadstone's do not."
         )
     if length := spec.long_after:
         logger.warning(
@@ -93,7 +109,12 @@ def _kept_settings(original: Original, mix: str | None) -> tuple[dict[str, Any],
     except Unconvertible as refusal:
         for problem in refusal.problems:
             logger.warning("%s The setting is kept, for Loadstone alone.", problem.cause)
-    return (obeyed if original.family == "gemma3" else {}) | kept, {}
+    kept = (obeyed if original.family == "gemma3" else {}) | kept
+    # These may count layers that are left out, or be in Ollama's form.
+    anew = ("attention.recurrent_layers", "attention.head_count_kv", "rope.dimension_sections")
+    if original.family.startswith("qwen35"):
+        kept |= {key: obeyed[key] for name in anew if (key := f"{original.family}.{name}") in obeyed}
+    return kept | {f"{original.family}.block_count": sizes(original.spec)["num_hidden_layers"]}, {}
 
 
 def _new_settings(original: Original) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -118,16 +139,17 @@ def _telling_tensors(original: Original, architecture: str) -> dict[str, Tensor]
     table, head = values[spec.embedding.table], values[spec.head.linear.weight]
     tensors = {weight.gguf.name: tensor for weight, tensor in values.items()} | {"token_embd.weight": table}
     if original.checkpoint.layout == "gguf":
-        # llama.cpp has stopped reading experts that are stored one by one.
-        return {name: tensor for name, tensor in tensors.items() if not name.endswith("ffn_up.0.weight")}
+        return {name: tensor for name, tensor in tensors.items() if not name.endswith(_OLD_NAMES)}
     tensors.pop("output.weight", None)
+    if architecture == "gemma4":  # As in its published files.
+        tensors = {name.replace("ffn_gate_exps", "ffn_gate_up_exps"): tensor for name, tensor in tensors.items()}
     # T5 1.1 is known by a head of its own, and Gemma 2 cannot have one.
     is_gated_t5 = spec.encoder is not None and next(parts_of(spec, FeedForward)).gate is not None
-    if is_gated_t5 or (architecture != "gemma2" and not same_values(head, table)):
+    if is_gated_t5 or architecture in _NEED_A_HEAD or (architecture != "gemma2" and not same_values(head, table)):
         tensors["output.weight"] = head
 
     def may_add(name: str) -> bool:
-        return architecture == "llama" and bool(_OPTIONAL_BIASES.fullmatch(name)) and not is_zero(tensors[name])
+        return bool(re.fullmatch(_OPTIONAL_BIASES.get(architecture, ""), name)) and not is_zero(tensors[name])
 
     return {name: tensor for name, tensor in tensors.items() if not name.endswith(".bias") or may_add(name)}
 

@@ -7,16 +7,18 @@ from typing import Any
 from loadstone.checkpoint import Tensor, open_checkpoint, printable
 from loadstone.checkpoint.quantising.encode import FLOATS
 from loadstone.convert.errors import unconvertible
-from loadstone.convert.hf_settings import hf_settings
+from loadstone.convert.hf_settings import SINCE_TRANSFORMERS_5, hf_settings
 from loadstone.convert.kept_config import TOKEN_IDS, kept_config
 from loadstone.convert.matching import same_values
 from loadstone.convert.original import Original
 from loadstone.convert.probes import text_that_differs, warn_of_spaces
 from loadstone.convert.shards import write_shards
+from loadstone.convert.sizes import tidy
 from loadstone.convert.stream import Plan, Planned, Stream
 from loadstone.convert.tokenizer_files import copy_tokenizer, write_json, write_templates, write_tokenizer
-from loadstone.convert.translation import sketch, tidy, translated
+from loadstone.convert.translation import family_of, sketch, translated
 from loadstone.families import describe
+from loadstone.model.spec import Experts, parts_of
 from loadstone.text.faults import reported_as
 from loadstone.text.from_folder import folder_vocabulary
 
@@ -26,7 +28,7 @@ _TOKENIZER_BYTES_PER_TOKEN = 200
 
 def plan_safetensors(original: Original, encoding: str | None, shard_bytes: int) -> Plan:
     config = hf_settings(original) if original.checkpoint.layout == "gguf" else kept_config(original)
-    output = sketch(original, "hf", config, _tables(original, config))
+    output = sketch(original, "hf", config, _tables(original, config) | _stacks(original))
     tensors = translated(original, output, f"transformers' {config['model_type']}")
     planned = [Planned(tensor, encoding or _exact_encoding(tensor)) for tensor in tensors.values()]
     # transformers gives every tensor this one type. Only float32 holds the values of several.
@@ -49,6 +51,19 @@ def _tables(original: Original, config: dict[str, Any]) -> dict[str, Tensor]:
     if spec.encoder and not same_values(for_encoder := values[spec.encoder.embedding.table], table):
         tables |= {"encoder.embed_tokens.weight": for_encoder, "decoder.embed_tokens.weight": table}
     return tables
+
+
+def _stacks(original: Original) -> dict[str, Tensor]:
+    """Only their names count, which say that experts are to be stacked."""
+    architecture = family_of(original).gguf_architecture
+    if architecture not in SINCE_TRANSFORMERS_5:
+        return {}
+    module = "experts" if architecture == "gemma4" else "mlp.experts"
+    return {
+        f"model.layers.{index}.{module}.gate_up_proj": original.values[experts.router.weight]
+        for index, layer in enumerate(original.spec.layers)
+        for experts in parts_of(layer, Experts)
+    }
 
 
 def _exact_encoding(tensor: Tensor) -> str:

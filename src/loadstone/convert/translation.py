@@ -1,10 +1,8 @@
-"""What both directions share: a spec's sizes under a layout's names, and the tensors that new settings call for."""
+"""What both directions share: settings under a layout's names, and the tensors that new settings call for."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from loadstone.checkpoint import Checkpoint, Layout, Tensor
 from loadstone.convert.arrange import arranged
@@ -15,7 +13,6 @@ from loadstone.errors import Problem
 from loadstone.families import describe
 from loadstone.families.config import Config
 from loadstone.families.registry import FAMILIES, Family
-from loadstone.model.spec import Attention, Experts, FeedForward, ModelSpec, Norm, parts_of
 
 # What a user knows each field of the spec as.
 _SETTINGS = {
@@ -23,7 +20,8 @@ _SETTINGS = {
     "frequencies": "the rotary scaling (rope_scaling, rope_parameters)",
     "long_frequencies": "the rotary scaling (rope_scaling, rope_parameters)",
     "long_after": "the rotary scaling (rope_scaling, rope_parameters)",
-    "bias": "biases (attention_bias, mlp_bias)",
+    "rotary": "the layers without rotary positions (no_rope_layers)",
+    "bias": "biases (attention_bias, mlp_bias, qkv_bias, use_bias)",
     "activation": "the activation function (hidden_act, activation_function, feed_forward_proj)",
     "soft_cap": "the soft caps (attn_logit_softcapping, final_logit_softcapping)",
     "normalised": "the experts' weights (norm_topk_prob)",
@@ -32,42 +30,6 @@ _SETTINGS = {
     "shared": "a head or an embedding that is not tied (tie_word_embeddings)",
     "scale": "the scale of the head (tie_word_embeddings) or of the rotary table",
 }
-
-
-def sizes(spec: ModelSpec) -> dict[str, Any]:
-    """Under transformers' common names. None is for a part that the model does not have."""
-    attention, dense = next(parts_of(spec, Attention)), next(parts_of(spec, FeedForward))
-    experts, inner = next(parts_of(spec, Experts), None), dense.up.weight.shape[0]
-    bias, epsilon = attention.position_bias, tidy(next(parts_of(spec, Norm)).epsilon)
-    return {
-        "vocab_size": spec.vocab_size,
-        "max_position_embeddings": spec.context_length,
-        "hidden_size": spec.embedding.table.shape[1],
-        "intermediate_size": inner,
-        "num_hidden_layers": len(spec.encoder.layers if spec.encoder else spec.layers),
-        "num_decoder_layers": len(spec.layers),
-        "num_attention_heads": attention.query.weight.shape[0] // attention.head_size,
-        "num_key_value_heads": attention.key.weight.shape[0] // attention.head_size,
-        "head_dim": attention.head_size,
-        "rms_norm_eps": epsilon,
-        "layer_norm_epsilon": epsilon,
-        "num_local_experts": experts and len(experts.experts),
-        "num_experts_per_tok": experts and experts.active,
-        "moe_intermediate_size": experts and inner,
-        "relative_attention_num_buckets": bias and bias.table.shape[0],
-        "attn_logit_softcapping": attention.soft_cap,
-        "final_logit_softcapping": spec.head.soft_cap,
-        "decoder_start_token_id": spec.encoder and spec.encoder.start_token,
-    }
-
-
-def tidy(number: float) -> float:
-    """1e-05, for the 9.999999747e-06 that 32 bits make of it."""
-    return float(str(np.float32(number)))
-
-
-def windows(spec: ModelSpec) -> list[int | None]:
-    return [spec.cache_groups[attention.cache.group].window for attention in parts_of(spec.layers, Attention)]
 
 
 def family_of(original: Original) -> Family:
@@ -87,7 +49,10 @@ def config_of(family: Family, checkpoint: Checkpoint) -> Config:
 def as_read_by(family: Family, layout: Layout, original: Original, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values` that the family reads in this layout, under its own keys for them."""
     config = config_of(family, sketch(original, layout, {}, {}))
-    return {config.key(name): value for name, value in values.items() if config.key(name) in config.keys_read}
+    spelled = {config.key(name): value for name, value in values.items()}
+    # Some are read only if others are there, such as the sizes of experts.
+    read = config.keys_read | config_of(family, sketch(original, layout, spelled, {})).keys_read
+    return {key: value for key, value in spelled.items() if key in read}
 
 
 def sketch(

@@ -8,12 +8,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.convert.original import Original
-from loadstone.convert.translation import config_of, family_of, windows
+from loadstone.convert.sizes import attentions, windows
+from loadstone.convert.translation import config_of, family_of
+from loadstone.families.config import Config
+from loadstone.families.registry import Family
 from loadstone.families.rotary import rotary
-from loadstone.families.rotary_settings import local_rotary_settings, rotary_settings
-from loadstone.model.spec import Attention, Rotary, parts_of
+from loadstone.families.rotary_settings import RotarySettings, local_rotary_settings, rotary_settings
+from loadstone.model.spec import Rotary, parts_of
 
 _USUAL_BASE = 10000.0
+STANDING_STILL = 1e30
+"""The divisor by which GGUF stops a pair."""
+
+
+def full_and_local(family: Family, config: Config) -> tuple[RotarySettings, RotarySettings | None]:
+    """The second is for sliding layers, in a family where they have settings of their own."""
+    if family.gguf_architecture in ("gemma3", "gemma4"):
+        return rotary_settings(config, "full_attention"), local_rotary_settings(config)
+    return rotary_settings(config), None
+
+
+def given_values(settings: RotarySettings) -> dict[str, Any]:
+    return {key: value for key, value in settings.values.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -30,18 +46,16 @@ class Turning:
 
     @classmethod
     def of(cls, original: Original) -> "Turning":
-        family, attentions = family_of(original), list(parts_of(original.spec, Attention))
-        config, has_two = config_of(family, original.checkpoint), family.gguf_architecture == "gemma3"
-        settings = rotary_settings(config, "full_attention" if has_two else None)
-        table = (
-            rotary(config, settings, attentions[0].head_size)[0] if has_two else next(parts_of(original.spec, Rotary))
-        )
-        given = {key: value for key, value in settings.values.items() if value is not None}
-        # A window that spans the context hides nothing, but in Gemma 3 it still picks the layer's table.
-        lengths = windows(original.spec)
-        sliding = [bool(length) or each.rotary != table for length, each in zip(lengths, attentions, strict=True)]
+        family, layers = family_of(original), attentions(original.spec)
+        config = config_of(family, original.checkpoint)
+        settings, local = full_and_local(family, config)
+        size = config.size("head_dim", layers[-1].head_size) if config.is_gguf else layers[-1].head_size
+        table = rotary(config, settings, size)[0] if local else next(parts_of(original.spec, Rotary))
+        # A window that spans the context hides nothing, but with two tables it still picks the layer's.
+        lengths, given = windows(original.spec), given_values(settings)
+        sliding = [bool(length) or each.rotary != table for length, each in zip(lengths, layers, strict=True)]
         context, base = config.size("max_position_embeddings"), given.get("rope_theta", _USUAL_BASE)
-        local_base = (local_rotary_settings(config).values.get("rope_theta") or _USUAL_BASE) if has_two else base
+        local_base = given_values(local).get("rope_theta", _USUAL_BASE) if local else base
         return cls(table, settings.kind, given, context, float(base), float(local_base), sliding)
 
     @property
