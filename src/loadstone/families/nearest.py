@@ -47,18 +47,21 @@ def nearest(checkpoint: Checkpoint, architecture: str, known: Known) -> str:
             return renamed(checkpoint.tensors, with_towers)[0]
         return {name: each for name, each in checkpoint.tensors.items() if with_towers.canonical(name)}
 
+    @cache
+    def kinds(naming: Naming) -> set[str]:
+        return set(map(_kind, tensors(naming)))
+
     def likeness(family: str) -> _Likeness:
         describe, naming = known[family]
         settings = _settings_as(family, architecture, checkpoint)
         config = Config(replace(checkpoint, settings=settings, tensors=tensors(naming)), family)
         weights = describe(config).weights
         needed = {weight.source(config.layout).name: weight.stored_shape(config.layout) for weight in weights}
-        counted = (name for name in config.tensors if name in needed or not re.fullmatch(naming.leftovers, name))
-        stored = {name: config.tensors[name].shape for name in counted}
-        ours, theirs = (set(map(_kind, names)) for names in (needed, stored))
-        misshapen = {_kind(name) for name in needed.keys() & stored.keys() if needed[name] != stored[name]}
+        ours, theirs, stored = set(map(_kind, needed)), kinds(naming), config.tensors
+        extra = {kind for kind in theirs - ours if not re.fullmatch(naming.leftovers, kind.replace(".N.", ".0."))}
+        misshapen = {_kind(name) for name in needed if name in stored and needed[name] != stored[name].shape}
         read = len(config.keys_read & settings.keys()) - len(config.problems)
-        return _Likeness(family, ours & theirs, theirs - ours, ours - theirs, misshapen, read)
+        return _Likeness(family, ours & theirs, extra, ours - theirs, misshapen, read)
 
     def rank(each: _Likeness) -> tuple[float, float, int]:
         of_names = difflib.SequenceMatcher(None, architecture[:100], each.family).ratio()
