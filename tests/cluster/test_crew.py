@@ -95,13 +95,22 @@ def test_pages_pass_between_different_cuts(model, rig, prefill, decode):
     np.testing.assert_allclose(tokens(llm), tokens(model.plain), atol=0.01)
 
 
-@pytest.mark.parametrize(("family", "stages", "cuts"), [("t5", "a b c", [1, 3]), ("gemma3_text", "a b", None)])
-def test_encoders_and_windows(family, stages, cuts, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "stages", "cuts"),
+    [
+        ("t5", "a b c", [1, 3]),
+        ("gpt_oss", "a b", None),
+        ("gemma4_text", "a b c", [1, 3]),
+        ("qwen3_5_text", "a b", [2]),
+    ],
+)
+def test_encoders_windows_shared_keys_and_recurrent_states(family, stages, cuts, tmp_path):
     with Rig(model := Model(tiny.save_folder(tiny.network(family), tmp_path))) as rig:
         expected = results(model.plain, PROMPTS)
         assert results(rig.llm(rig.lane(stages, cuts=cuts)), PROMPTS) == expected
         assert results(rig.llm(rig.lane(stages, "prefill", cuts), rig.lane("c d", "decode")), PROMPTS) == expected
-        np.testing.assert_allclose(tokens(rig.llm("ab cd")), tokens(model.plain), atol=0.01)
+        apart = rig.llm(rig.lane("ab cd", "prefill"), rig.lane("ba", "decode"))
+        np.testing.assert_allclose(tokens(apart), tokens(model.plain), atol=0.01)
 
 
 def test_a_pull_holds_up_no_later_step(model, rig, monkeypatch):

@@ -51,8 +51,9 @@ def test_each_family_is_described_without_reading_a_weight(check, tmp_path, monk
     tiny.save_folder(net, tmp_path)
     monkeypatch.delattr(StoredTensor, "_map")
     report, tied = check(tmp_path), net.lm_head.weight is net.get_input_embeddings().weight
-    assert (report["ok"], report["family"], report["parameters"]) == (True, family, net.num_parameters())
-    assert report["tensor_types"]["F32"]["bytes"] == 4 * net.num_parameters()
+    count = net.num_parameters() + sum(name.endswith("layer_scalar") for name, _ in net.named_buffers())
+    assert (report["ok"], report["family"], report["parameters"]) == (True, family, count)
+    assert report["tensor_types"]["F32"]["bytes"] == 4 * count
     assert report["head"].startswith("tied" if tied else "its own")
     assert report["template"] == "the model's own"
     assert 4 * net.num_parameters() <= report["memory"]["weights"] < report["memory"]["available"]

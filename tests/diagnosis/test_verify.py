@@ -9,6 +9,7 @@ import torch
 from loadstone.checkpoint import open_checkpoint
 from tests import tiny
 from tests.checkpoint.adapters import save_adapter
+from tests.families import test_published as published
 
 
 @pytest.fixture
@@ -35,20 +36,38 @@ def disturbed(net, pattern, folder, by=0.1):
     return folder
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.WRAPPERS])
 def test_each_family_agrees_and_a_fault_is_traced_to_its_layer(verify, tmp_path, family):
     net = tiny.network(family)
     model = tiny.save_folder(net, tmp_path / "model")
     status, output = verify(model)
     assert status == 0, output
     assert len(re.findall(" agree ", output)) == 4
-    stacks = {r"encoder\.block": "encoder ", r"decoder\.block": ""} if family == "t5" else {"(layers|h)": ""}
+    stacks = (
+        {r"encoder\.block": "encoder ", r"decoder\.block": ""}
+        if family == "t5"
+        else {r"^(?!.*(vis|audio)).*(layers|h)": ""}
+    )
     for stack, name in stacks.items():
         for layer in (0, 1):
-            other = disturbed(net, rf"{stack}\.{layer}\..*(o_proj|c_proj|out_proj|\.o)\.weight", tmp_path / "other")
+            other = disturbed(
+                net, rf"{stack}\.{layer}\..*(o_proj|c_proj|out_proj|dense|\.o)\.weight", tmp_path / "other"
+            )
             status, output = verify(model, "--reference", other)
             assert status == 1
             assert f"DIFFER   {name}layer {layer} is the first" in output
+
+
+def test_layers_that_run_only_for_the_positions_that_are_compared(verify, tmp_path):
+    status, output = verify(tiny.save_folder(tiny.network("gemma4"), tmp_path), "--tokens", 400)
+    assert status == 0, output
+
+
+@pytest.mark.parametrize("save", [published.gpt_oss, published.qwen3_5, published.gemma4])
+def test_folders_as_they_are_published(verify, tmp_path, save):
+    save(tmp_path)
+    status, output = verify(tmp_path)
+    assert status == 0, output
 
 
 @pytest.mark.parametrize(

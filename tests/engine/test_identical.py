@@ -2,16 +2,11 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import pytest
 
 from loadstone import LLM, SamplingParams
 from loadstone.backends.native.machine import INSTRUCTION_SETS
-from loadstone.engine.in_process import needs_of
-from loadstone.engine.inspection import open_and_audit
-from loadstone.engine.settings import EngineSettings
-from loadstone.progress import no_progress
 from tests import tiny
 
 SHARED = tiny.prompt(100)["prompt_token_ids"]
@@ -88,22 +83,3 @@ def test_preempted(load, plain, caching):
 def test_called_from_many_threads(load, plain):
     with ThreadPoolExecutor(4) as pool:
         assert essence(results[0] for results in pool.map(load().generate, PROMPTS, PARAMS)) == plain
-
-
-@pytest.mark.parametrize("family", ["gemma2", "mistral", "qwen3_moe", "gpt2", "t5"])
-def test_windows_experts_and_encoders(tmp_path, family):
-    folder, prompts = tiny.save_folder(tiny.network(family), tmp_path), PROMPTS + list(map(tiny.prompt, range(2, 14)))
-    params = [replace(each, prompt_logprobs=None) for each in (PARAMS * 3)[: len(prompts)]]
-    alone = LLM(folder, threads=1, enable_prefix_caching=False, max_num_seqs=1, max_num_batched_tokens=1024)
-    plain = essence(alone.generate(prompts, params))
-    roomy = LLM(folder, threads=3)
-    assert essence(roomy.generate(prompts, params)) == plain
-    again = roomy.generate(prompts, params)
-    assert essence(again) == plain
-    assert again[5].num_cached_tokens >= 512
-
-    settings = EngineSettings(model=folder, max_model_len=576, max_num_batched_tokens=50)
-    least = needs_of(open_and_audit(settings, no_progress), settings).cache(576)
-    tight = LLM(folder, max_model_len=576, max_num_batched_tokens=50, kv_cache_memory_bytes=least)
-    assert essence(tight.generate(prompts, params)) == plain
-    assert tight._engine.preemptions > 0

@@ -99,6 +99,28 @@ def test_only_the_chosen_experts_are_read(tmp_path):
     assert_the_same(path, 0.25)  # Attention as well.
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {"num_experts": 12}),
+        ("gemma4_text", {}),
+        ("gemma4_text", tiny.GEMMA4_WITH_EXPERTS),
+        ("gpt_oss", {"num_hidden_layers": 6, "head_dim": 64}),
+        ("gpt_neox", {"num_hidden_layers": 4}),
+    ],
+)
+def test_recurrent_layers_shared_keys_and_blocks_side_by_side(tmp_path, family, settings):
+    net = tiny.network(family, **tiny.WIDE | settings)
+    assert_the_same(tiny.save_gguf(net, tmp_path / "m.gguf"), 0.7)
+    folder = tiny.save_folder(net, tmp_path / "folder")
+    if family != "gpt_oss":
+        assert_the_same(folder, 0.8)
+        return
+    with pytest.raises(CheckpointError, match="`loadstone convert` makes one"):  # Its experts are transposed.
+        LLM(folder, memory_gb=budget(folder, 0.8), **SMALL)
+
+
 def test_an_encoder_goes_before_its_decoder(tmp_path):
     folder = tiny.save_folder(tiny.network("t5", d_model=256, d_ff=512, num_layers=6), tmp_path)
     assert assert_the_same(folder, 0.8).read_per_token == 0

@@ -109,9 +109,11 @@ def test_no_config_gives_anything_but_a_model_or_a_refusal(tiny_folder, data):
         assert LLM(tiny_folder, hf_overrides=data.draw(changes)).get_tokenizer().eos_token_id == tiny.END
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_no_familys_settings_give_anything_but_a_model_or_a_refusal(tmp_path, family):
-    net = tiny.network(family)
+@pytest.mark.parametrize(
+    ("family", "settings"), [*((each, {}) for each in tiny.FAMILIES), ("gemma4_text", tiny.GEMMA4_WITH_EXPERTS)]
+)
+def test_no_familys_settings_give_anything_but_a_model_or_a_refusal(tmp_path, family, settings):
+    net = tiny.network(family, **settings)
     paths = [tiny.save_folder(net, tmp_path)] + [
         tiny.save_gguf(net, tmp_path / "m.gguf") for _ in range(family != "opt")
     ]

@@ -18,6 +18,9 @@ from loadstone.model.share import Share, layer_count
 from loadstone.model.step import Piece, Step, StepLimits, pages_for
 
 PAGES, LIMITS = 12, StepLimits(tokens=96, outputs=48, encoder_tokens=96)
+# In parts of the logits' spread. Another order of sums can tip the rounding of a 16-bit key or an 8-bit activation,
+# which all later tokens then see. Most lone tokens escape that, and so show that the blocks are the same.
+FLOATS, ROUNDED, LONE = 0.004, 0.1, 1e-4
 
 
 @dataclass
@@ -46,6 +49,10 @@ class Model:
 
     def spread(self, cuts=(), ranks=1):
         return Spread(self.spec, self.parts(cuts, ranks))
+
+
+def assert_close(got, expected, tolerance):
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * expected.std(), equal_nan=False)
 
 
 def together(work, *arguments):

@@ -24,14 +24,11 @@ from tests import blocks, tiny
 from tests.checkpoint.adapters import save_adapter
 from tests.checkpoint.quantised import exports
 from tests.checkpoint.quantised.test_models import GPTQ, save
-from tests.model.parts import LIMITS, PAGES, Model, logits, piece, step
-
-# In parts of the logits' spread. Another order of sums can tip the rounding of a 16-bit key or an 8-bit activation,
-# which all later tokens then see. Most lone tokens escape that, and so show that the blocks are the same.
-FLOATS, ROUNDED, LONE = 0.004, 0.1, 1e-4
+from tests.model.parts import FLOATS, LIMITS, LONE, PAGES, ROUNDED, Model, assert_close, logits, piece, step
 
 _LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
-VARIANTS = {family: (family, {}) for family in tiny.FAMILIES} | {
+_PLAIN = ("qwen2", "mixtral", "gemma3_text", "gemma4_text", "qwen3_5_text", "gpt2", "t5")
+VARIANTS = {family: (family, {}) for family in _PLAIN} | {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_hidden_layers": 4}),
     "phi3": ("phi3", {"original_max_position_embeddings": 40, "rope_parameters": _LONG}),
     "narrow_opt": ("opt", {"word_embed_proj_dim": 64, "do_layer_norm_before": False}),
@@ -48,10 +45,6 @@ def variant(tmp_path_factory):
         return Model.at(folder)
 
     return model
-
-
-def assert_close(got, expected, tolerance):
-    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * expected.std(), equal_nan=False)
 
 
 def assert_cuts_hold(model, tolerance, ranks=(2, 3), changes=None):
@@ -78,9 +71,10 @@ def joinings(model, ranks):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_every_family(variant, name):
-    assert_cuts_hold(variant(name), FLOATS, (3,))
-    assert set(joinings(variant(name), 3)) == {Sum}
+def test_blocks_of_floats_end_in_a_sum(variant, name):
+    ranks = min(3, most_ranks(variant(name).spec))
+    assert_cuts_hold(variant(name), FLOATS, (ranks,))
+    assert set(joinings(variant(name), ranks)) == {Sum}
 
 
 @pytest.mark.parametrize("name", ["mixtral", "t5"])
@@ -95,7 +89,9 @@ def test_stages_and_chunks_change_no_bit_among_as_many_ranks(variant, name):
 @st.composite
 def layouts(draw, spec):
     cuts = sorted(draw(st.sets(st.integers(1, layer_count(spec) - 1), max_size=2)))
-    return cuts, [draw(st.sampled_from([1, 1, 2, 3, most_ranks(spec)])) for _ in range(len(cuts) + 1)]
+    return cuts, [
+        draw(st.sampled_from([1, 1, 2, min(3, most_ranks(spec)), most_ranks(spec)])) for _ in range(len(cuts) + 1)
+    ]
 
 
 @settings(max_examples=12)
@@ -264,6 +260,8 @@ def test_a_cut_that_only_gathers_changes_no_bit(tmp_path):
         ("llama", {"target_modules": "all-linear", "bias": "all", "use_dora": True}),
         ("llama", {"target_modules": ["embed_tokens", "o_proj"]}),
         ("qwen2", {"target_modules": ["lm_head"], "modules_to_save": ["embed_tokens", "norm", "down_proj", "k_proj"]}),
+        ("qwen3_5_text", {"target_modules": "all-linear"}),
+        ("gemma4_text", {"target_modules": "all-linear"}),
         ("gpt2", {"target_modules": r".*(c_attn|c_proj|c_fc|wpe|wte)"}),
         ("t5", {"target_modules": r"encoder\.embed_tokens|.*\.(k|o|wi)"}),
     ],
@@ -275,7 +273,7 @@ def test_adapters_per_request_and_as_the_model(variant, tmp_path, name, options)
     save_adapter(tiny.network(family, **sizes), tmp_path, base, False, **options)
     changes, problems = model.adapter_base.fit(open_adapter_alone(tmp_path))
     assert changes and not problems
-    assert_cuts_hold(model, FLOATS, (3,), changes)
+    assert_cuts_hold(model, FLOATS, (min(3, most_ranks(model.spec)),), changes)
     assert_cuts_hold(Model.at(tmp_path), FLOATS, (2,))
 
 

@@ -30,6 +30,10 @@ T5 = {
 T5 |= {"decoder_start_token_id": 0, "dtype": "float32"}
 EXPERTS = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
 WINDOWED = LLAMA | {"model_type": "mistral", "sliding_window": 16}
+RECURRENT = LLAMA | {"model_type": "qwen3_5_text", "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+SHARING = LLAMA | {"model_type": "gemma4_text", "num_kv_shared_layers": 2, "vocab_size_per_layer_input": VOCAB}
+SHARING |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
+SINKS = EXPERTS | {"model_type": "gpt_oss"}
 
 MACHINE = {"name": "box", "cores": 1, "memory_gb": 8, "memory_gb_per_second": 1, "gflops": 20}
 FAST = {"network_gbit_per_second": 100, "network_latency_ms": 0.001}

@@ -20,7 +20,20 @@ from loadstone.planning.subject import open_subject
 from loadstone.planning.timing import LaneTiming
 from loadstone.planning.workload import Arrival, Workload
 from tests.cli.harness import write_model
-from tests.planning.models import EXPERTS, KV_HEADS, LAYERS, LLAMA, T5, WIDTH, WINDOWED, described, subject
+from tests.planning.models import (
+    EXPERTS,
+    KV_HEADS,
+    LAYERS,
+    LLAMA,
+    RECURRENT,
+    SHARING,
+    SINKS,
+    T5,
+    WIDTH,
+    WINDOWED,
+    described,
+    subject,
+)
 
 ONE, STAGES, RANKS = (Copies(1, shape) for shape in (Shape(), Shape(stages=2), Shape(ranks=2)))
 SHORT = Workload(LoadSettings(url="", prompt_tokens=10, output_tokens=10))
@@ -106,7 +119,9 @@ def test_a_long_prompt_stalls_answers_unless_prefill_is_apart(tmp_path):
     assert longest_gap((ONE,)) > 10 * longest_gap((ONE, ONE))
 
 
-@pytest.mark.parametrize("config", [LLAMA, T5, EXPERTS, WINDOWED], ids=lambda config: config["model_type"])
+@pytest.mark.parametrize(
+    "config", [RECURRENT, SHARING, SINKS, LLAMA, T5, EXPERTS, WINDOWED], ids=lambda config: config["model_type"]
+)
 def test_every_request_is_answered_in_full(tmp_path, config):
     sides = (Copies(2, Shape(2, 1)), Copies(1, Shape(2, 2)))
     arrivals = Workload(LoadSettings(url="", requests=20, prompt_tokens=40, output_tokens=4, spread=1)).at(50)

@@ -43,7 +43,7 @@ def least_cache(path):
     return {"max_num_batched_tokens": 20, "kv_cache_memory_bytes": least}
 
 
-@pytest.fixture(scope="module", params=["qwen3_moe", "gemma2", "mistral", "gpt2", "t5", "longrope"])
+@pytest.fixture(scope="module", params=["qwen3_5_text", "gemma2", "t5", "longrope"])
 def model(request, tmp_path_factory):
     net = long_rope() if request.param == "longrope" else tiny.network(request.param)
     path = tiny.save_folder(net, tmp_path_factory.mktemp(request.param))
