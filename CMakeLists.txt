@@ -5,6 +5,14 @@ if(MSVC)
   message(FATAL_ERROR "Loadstone's kernels use GNU vector extensions. Build with GCC 11+ or Clang 14+; on Windows, in WSL.")
 endif()
 
+# A Mac can build for the other kind of Mac, and CMake then still names this one's processor.
+if(APPLE AND CMAKE_OSX_ARCHITECTURES)
+  if(CMAKE_OSX_ARCHITECTURES MATCHES ";")
+    message(FATAL_ERROR "Loadstone's kernels are built for one architecture at a time. Name only one in ARCHFLAGS.")
+  endif()
+  set(CMAKE_SYSTEM_PROCESSOR ${CMAKE_OSX_ARCHITECTURES})
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
