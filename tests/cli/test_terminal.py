@@ -177,7 +177,7 @@ def test_a_prompt_on_a_terminal_gets_a_bar_and_one_answer(terminal, model, llm):
     child = terminal(model, "Hi", "--seed", "3", "--max-tokens", "24")
     assert exit_status(child) == 0
     params = SamplingParams(temperature=0.7, min_p=0.05, seed=3, max_tokens=24)
-    assert re.search(f"Loading.*{reply(llm, [user('Hi')], params)}", child.before)
+    assert re.search(f"Loading.*Loaded .* on the CPU .*\n.*{reply(llm, [user('Hi')], params)}", child.before)
 
 
 def test_a_terminal_is_shown_control_characters_and_a_pipe_gets_them_exactly(terminal, tmp_path):

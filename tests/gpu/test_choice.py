@@ -245,7 +245,7 @@ def test_refusals(machine, monkeypatch, backend, device, message):
 
 def test_the_torch_back_end_without_torch_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(SettingsError, match=r"backend is torch.*torch is not installed.*pip install '.\[gpu\]'"):
+    with pytest.raises(SettingsError, match=r"backend is torch.*torch is not installed.*'loadstone\[gpu\]'"):
         chosen("torch", "cpu")
 
 

@@ -118,7 +118,7 @@ def test_refusals_use_the_names_that_the_client_sent(served):
 
 
 def test_a_huge_reply_of_prompt_scores_is_refused(served, monkeypatch):
-    monkeypatch.setattr("loadstone.server.openai.fields.MAX_PROMPT_SCORES", 24)
+    monkeypatch.setattr("loadstone.server.room.MAX_PROMPT_SCORES", 24)
     body = {"prompt": [[5, 6], [7, 8]], "n": 2, "max_tokens": 1}
     assert served.whole(COMPLETIONS, **body, prompt_logprobs=2)
     for scores in ({"prompt_logprobs": 3}, {"echo": True, "logprobs": 3}):
