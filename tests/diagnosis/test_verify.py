@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from loadstone.checkpoint import open_checkpoint
-from tests import tiny
+from tests import tiny, tiny_gguf
 from tests.checkpoint.adapters import save_adapter
 from tests.families import test_published as published
 
@@ -107,7 +107,7 @@ def test_a_tokenizer_that_tidies_spaces_agrees(verify, tmp_path):
 def test_a_gguf_is_held_to_the_word_split_that_the_files_name(verify, tmp_path, monkeypatch):
     """Before a digit, SmolLM2's split keeps two line ends together. GPT-2's, which transformers takes, does not."""
     net, keys = tiny.network(), gguf.Keys.Tokenizer
-    monkeypatch.setattr(tiny, "TOKENS", ["ĊĊ" if token == "th" else token for token in tiny.TOKENS])
+    monkeypatch.setattr(tiny_gguf, "TOKENS", ["ĊĊ" if token == "th" else token for token in tiny.TOKENS])
     monkeypatch.setattr(gguf.GGUFWriter, "add_token_merges", lambda self, _: self.add_array(keys.MERGES, ["Ċ Ċ"]))
     monkeypatch.setattr(gguf.GGUFWriter, "add_tokenizer_pre", lambda self, _: self.add_string(keys.PRE, "smollm"))
     model = tiny.save_gguf(net, tmp_path / "model.gguf")
