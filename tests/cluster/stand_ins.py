@@ -25,6 +25,7 @@ QWEN_1_5B = {
     "max_position_embeddings": 32768,
     "tie_word_embeddings": True,
 }
+QWEN_3_5 = {"model_type": "qwen3_5_text", "vocab_size": 1024, "max_position_embeddings": 262144}
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,8 @@ class Distinct(Blank):
 
 
 @cache
-def model(layers):
-    config = QWEN_1_5B | {"num_hidden_layers": layers}
+def model(layers, is_recurrent=False):
+    config = (QWEN_3_5 if is_recurrent else QWEN_1_5B) | {"num_hidden_layers": layers}
     spec = describe(Checkpoint("qwen", "hf", Path(), config, {}, {})).spec
     return spec, {weight: Distinct(**vars(blank(weight, "Q4_K")), number=n) for n, weight in enumerate(spec.weights)}
 

@@ -69,6 +69,20 @@ def test_each_worker_on_one_machine_has_a_gpu_of_its_own(sizes, wanted):
     assert seats(arranged.placement) == wanted and arranged.context == 32768
 
 
+@pytest.mark.parametrize(
+    "offers", [[offer("a", 1.8), offer("b", 1.8)], machine("a", 3.3, 3.3)], ids=["on CPUs", "on GPUs"]
+)
+def test_a_context_that_was_not_chosen_leaves_room_for_recurrent_states(offers):
+    def first(context=None):
+        hybrid = Demand("qwen", *model(8, is_recurrent=True), demand(1, max_model_len=context).settings)
+        return Arranger(hybrid, cluster(pipeline_parallel_size=2)).first(offers)
+
+    shortened = first()
+    assert shortened.shortage and shortened.placement[0].pages[0] == 16
+    longer = first(shortened.context + 4096)
+    assert longer.context == shortened.context + 4096 and longer.placement[0].pages[0] < 16
+
+
 def test_ranks_stay_on_one_machine_and_one_kind_and_avoid_a_busy_gpu():
     made = arranger(tensor_parallel_size=2)
     assert seats(made.first(machine("a", 24, speed=2) + machine("b", 24, 24)).placement) == [["b cuda:0 + b cuda:1"]]

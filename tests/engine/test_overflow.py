@@ -178,6 +178,17 @@ def test_a_file_that_is_replaced_while_it_loads_is_refused(deep_net, tmp_path, s
         load(EngineSettings(model=folder, **SMALL | settings), replace_once)
 
 
+def test_a_draft_that_is_replaced_while_it_loads_is_refused(deep, deep_net, tmp_path):
+    draft = tiny.save_folder(deep_net, tmp_path)
+
+    def touch(label, done, total):
+        if label == "Loading":
+            os.utime(draft / "model.safetensors", (0, 0))
+
+    with pytest.raises(CheckpointError, match=r"In the draft model: .* has changed since it was opened"):
+        load(EngineSettings(model=deep, speculative_config={"model": str(draft)}), touch)
+
+
 @pytest.mark.parametrize("is_named", [True, False], ids=["in lora_modules", "on first use"])
 def test_an_adapter_that_is_replaced_while_it_loads_is_refused(tiny_folder, tmp_path, monkeypatch, is_named):
     for name, targets in (("old", ["q_proj"]), ("new", "all-linear")):

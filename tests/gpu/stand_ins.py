@@ -110,7 +110,7 @@ def gpu_with(total):
         mock.patch.multiple(torch.cuda, **cuda),
         mock.patch.object(Device, "is_gpu", True),
         mock.patch.object(Camera, "works_on", staticmethod(lambda device: False)),
-        mock.patch("loadstone.engine.device_room._LEFT_FREE", 0),
+        mock.patch("loadstone.engine.allowance._LEFT_TO_THE_DRIVER", 0),
         mock.patch.multiple(
             "loadstone.backends.torch.memory", _FOR_KERNELS=6_000_000, _FOR_LIBRARIES=0, _FOR_OTHER_GRAPHS=0
         ),

@@ -107,6 +107,13 @@ def test_experts_go_before_layers(mixture, caplog, total, told):
     assert_alike(answers(llm, PROMPTS), answers(natively(mixture), PROMPTS))
 
 
+def test_experts_take_their_scales_to_the_cpu(tmp_path, caplog):
+    net = tiny.network("gemma4_text", **tiny.GEMMA4_WITH_EXPERTS | {"moe_intermediate_size": 1024})
+    llm, _ = load(tiny.save_folder(net, tmp_path), 25 * MB)
+    assert "The CPU runs the experts of" in caplog.text
+    assert tiny.worst_error(llm, net, length=8) < 0.02
+
+
 def test_the_ceiling_is_no_order(dense, caplog):
     load(dense, 100 * MB, cpu_offload_gb=80)
     assert "on the card" in caplog.text and "The CPU runs" not in caplog.text
@@ -115,6 +122,15 @@ def test_the_ceiling_is_no_order(dense, caplog):
 def test_under_the_ceiling_the_context_gives_way(dense, caplog):
     llm, _ = load(dense, 29 * MB, cpu_offload_gb=0)
     assert "The CPU runs" not in caplog.text and f"so the context is {llm._engine.max_model_len} tokens" in caplog.text
+
+
+def test_a_context_that_gives_way_leaves_room_for_recurrent_states(tmp_path):
+    sizes = {"max_position_embeddings": 1 << 18, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    folder = tiny.save_folder(tiny.network("qwen3_5_text", **sizes), tmp_path)
+    shortened = load(folder, 80 * MB)[0]._engine
+    assert shortened.max_model_len < 1 << 18 and shortened.lanes[0].pages[0] == 16
+    longer = load(folder, 80 * MB, max_model_len=shortened.max_model_len + 4096)[0]._engine
+    assert longer.lanes[0].pages[0] < 16
 
 
 def test_each_flag_that_a_refusal_offers_fits(dense):

@@ -10,7 +10,8 @@ from loadstone.backends import native
 from loadstone.checkpoint import Checkpoint, Tensor, printable
 from loadstone.diagnosis.stored import parameter_count, used_tensors
 from loadstone.diagnosis.values import non_finite_problem, non_finite_tensors
-from loadstone.engine.budget import budget_of, plan_within, with_smaller_steps
+from loadstone.engine.allowance import budget_of
+from loadstone.engine.budget import plan_within, with_smaller_steps
 from loadstone.engine.capacity import Plan, size
 from loadstone.engine.engine import Engine
 from loadstone.engine.holding import device_for, unless_the_cpu_may_serve

@@ -15,16 +15,18 @@ from loadstone.cluster.placing.placer import Offer, Placer, nodes_of, seating_of
 from loadstone.cluster.placing.seating import Seating
 from loadstone.cluster.placing.topology import Topology, ranges_of, read_topology, refusal
 from loadstone.cluster.settings import ClusterSettings
+from loadstone.engine.allowance import offload_ceiling
 from loadstone.engine.capacity import (
     Capacity,
     Plan,
+    least_context,
     shortened,
     size,
     together,
     wanted_context,
 )
 from loadstone.engine.demand import Demand
-from loadstone.engine.paging import needs_on, paged
+from loadstone.engine.paging import context_beside_states, needs_on, paged
 from loadstone.engine.shortages import beyond_the_ceiling, shortage_on
 from loadstone.errors import CheckpointError, Problem, SettingsError
 from loadstone.model.cutting import cut
@@ -35,8 +37,6 @@ logger = logging.getLogger(__name__)
 
 MOST_WORKERS = 1024
 _MOST_LINES = 16
-_MODEST_CONTEXT = 4096
-"""Unless a context was asked for, no layer leaves the GPUs for the sake of a longer one."""
 _LEFT_AFTER_RUNNING_OUT = 3 / 4
 
 
@@ -85,7 +85,7 @@ class Arranger:
         self._require_nodes(offers)
         settings, shortage = self.demand.settings, None
         longest = wanted = wanted_context(self.demand.whole(), settings)
-        modest = wanted if settings.max_model_len not in (None, -1) else min(wanted, _MODEST_CONTEXT)
+        modest = least_context(self.demand.whole(), settings)
         has_gpus = not self.is_pinned and any(offer.node.gpu for offer in self._usable_offers(offers))
         if spills := has_gpus and not self._as_asked(self._placer(offers, modest, spills=False)):
             longest = modest
@@ -103,12 +103,13 @@ class Arranger:
             causes = " ".join(problem.cause for problem in problems[:3])
             shortage = f"A context of {wanted} tokens does not fit. {causes}".rstrip(". ")
             shortened(shortage, context, settings)
+        context, crowded = context_beside_states(self.demand, placement, context, {it.node: it for it in offers})
         self._context, self._first = context, placement
         placement = self._paged(placement, offers)
         needs = together(list(needs_on(self.demand, placement).values()))
         available = sum(self.demand.usable(offer) for offer in offers if offer.node in nodes_of(placement))
         capacity = Capacity(min(map(self._pages_of, placement)), context)
-        return Arranged(placement, context, Plan(needs, capacity, available), shortage)
+        return Arranged(placement, context, Plan(needs, capacity, available), shortage or crowded)
 
     def moved(self, placement: Placement, offers: Sequence[Offer]) -> Placement | None:
         placer = self._placer(offers, self._context)
@@ -215,8 +216,7 @@ class Arranger:
         return placer.filled(seating) if seating else None
 
     def _is_under_the_ceiling(self, placement: Placement) -> bool:
-        ceiling = self.demand.settings.cpu_offload_gb
-        return ceiling is None or not _gpus_in(placement) or self._weights_on_cpus(placement) <= ceiling * (1 << 30)
+        return not _gpus_in(placement) or self._weights_on_cpus(placement) <= offload_ceiling(self.demand.settings)
 
     def _weights_on_cpus(self, placement: Placement) -> int:
         return sum(needs.weights for node, needs in needs_on(self.demand, placement).items() if not node.gpu)

@@ -6,7 +6,16 @@ from dataclasses import replace
 
 from loadstone.backends import native
 from loadstone.checkpoint.views import unadapted
-from loadstone.engine.capacity import SHARE_OF_SPARE_MEMORY, Needs, Plan, plan_capacity, size, wanted_context
+from loadstone.engine.allowance import budget_of, for_later_adapters
+from loadstone.engine.capacity import (
+    SHARE_OF_SPARE_MEMORY,
+    Needs,
+    Plan,
+    is_context_chosen,
+    plan_capacity,
+    size,
+    wanted_context,
+)
 from loadstone.engine.demand import Demand
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import CheckpointError, Problem
@@ -19,12 +28,7 @@ _SHARE_FOR_STEPS, _FEWEST_STEP_TOKENS = 1 / 20, 32
 _SHARE_FOR_READING, _MOST_READ_AHEAD = 1 / 48, 256 << 20
 # With less, the disk idles whenever the cores are busy for a few milliseconds, which costs more than it saves.
 _LEAST_READ_AHEAD, _LARGEST_SHARE_FOR_READING = 32 << 20, 1 / 16
-_SHARE_FOR_LATER_ADAPTERS = 1 / 20
 _SHARE_LEFT_FREE, _LEAST_LEFT_FREE = 1 / 20, 100_000_000
-
-
-def budget_of(settings: EngineSettings, available: int) -> int:
-    return available if settings.memory_gb is None else int(min(available, settings.memory_gb * 1e9))
 
 
 def with_smaller_steps(demand: Demand, available: int) -> EngineSettings:
@@ -54,8 +58,7 @@ def plan_within(demand: Demand, available: int, draft_bytes: int = 0) -> Plan:
         share = _most_cache(needs, available, settings) / (budget - needs.weights - needs.working)
         return Plan(needs, plan_capacity(demand.name, needs, budget, settings, share), budget)
 
-    usable = _usable(settings, available)
-    usable -= int(budget * _SHARE_FOR_LATER_ADAPTERS) if settings.enable_lora else 0
+    usable = _usable(settings, available) - for_later_adapters(settings, budget)
     shortfall = needs.weights + needs.working + _room_for_cache(needs, budget, settings) - usable
     ring_bytes = max(_LEAST_READ_AHEAD, min(_MOST_READ_AHEAD, int(budget * _SHARE_FOR_READING)))
     ring_bytes = min(ring_bytes, int(budget * _LARGEST_SHARE_FOR_READING))
@@ -107,7 +110,7 @@ def _room_for_cache(needs: Needs, budget: int, settings: EngineSettings) -> int:
     if settings.kv_cache_memory_bytes:
         return max(settings.kv_cache_memory_bytes, needs.page)  # Less is refused, in the name of that setting.
     context = wanted_context(needs, settings)
-    if settings.max_model_len in (None, -1):
+    if not is_context_chosen(settings):
         affordable = bisect_right(range(_LONGEST_CONTEXT + 1), budget * _SHARE_FOR_CACHE, key=needs.cache) - 1
         context = min(context, max(_SHORTEST_CONTEXT, affordable))
     return needs.cache(context)

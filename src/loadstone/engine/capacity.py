@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _USUAL_CACHE_BYTES = 4 << 30
 SHARE_OF_SPARE_MEMORY = 0.8
 _USUAL_STATES = 16
+_MODEST_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,6 @@ class Needs:
 
     def longest_context(self, cache: int, most: int, pages: int = 0) -> int:
         return bisect_right(range(most + 1), cache, key=lambda context: self.cache(context, pages)) - 1
-
-    def pages_for_states(self, cache: int) -> int:
-        """Each running sequence needs a recurrent state, so a context that nobody asked for leaves room for some."""
-        if not (states := next((window for window in self.windows if window.spacing > 1), None)):
-            return 0
-        count = min(_USUAL_STATES, cache // 2 // self.mean_page // states.spacing)
-        return count * states.spacing if count > states.most_pages else 0
 
 
 class NoRoomError(CheckpointError):
@@ -139,12 +133,14 @@ def plan_capacity(
             f"{spare} are free beside the model. Set it between those."
         )
     budget = cache_budget(needs, available, context, settings, share)
-    pages = 0 if _chosen_context(settings) else needs.pages_for_states(budget)
-    if (context_bytes := needs.cache(context, pages)) > budget:
-        shortage = f"A context of {context} tokens needs {size(context_bytes)} of cache, but it has {size(budget)}"
-        context = shortened(shortage, needs.longest_context(budget, context, pages), settings)
+    context, shortage = context_within(budget, needs, context, settings)
+    if shortage:
         logger.warning("%s, so the context is %d tokens.", shortage, context)
     return Capacity(pages_within(budget, needs, context), context)
+
+
+def is_context_chosen(settings: EngineSettings) -> bool:
+    return _chosen_context(settings) is not None
 
 
 def wanted_context(needs: Needs, settings: EngineSettings) -> int:
@@ -157,9 +153,36 @@ def wanted_context(needs: Needs, settings: EngineSettings) -> int:
     return context
 
 
+def least_context(needs: Needs, settings: EngineSettings) -> int:
+    """Unless a context was asked for, no layer leaves a GPU for the sake of a longer one than this."""
+    context = wanted_context(needs, settings)
+    return context if is_context_chosen(settings) else min(context, _MODEST_CONTEXT)
+
+
+def pages_for_states(budget: int, needs: Needs, settings: EngineSettings) -> int:
+    """Each running sequence needs a recurrent state, so a context that nobody asked for leaves room for some."""
+    states = next((window for window in needs.windows if window.spacing > 1), None)
+    if states is None or is_context_chosen(settings):
+        return 0
+    count = min(_USUAL_STATES, budget // 2 // needs.mean_page // states.spacing)
+    return count * states.spacing if count > states.most_pages else 0
+
+
+def context_within(
+    budget: int, needs: Needs, context: int, settings: EngineSettings, place: str | None = None
+) -> tuple[int, str | None]:
+    """As much of the context as a cache of `budget` bytes holds, and why, if that is not all."""
+    pages = pages_for_states(budget, needs, settings)
+    if (wanted := needs.cache(context, pages)) <= budget:
+        return context, None
+    where = f" on {place}" if place else ""
+    shortage = f"A context of {context} tokens needs {size(wanted)} of cache{where}, but it has {size(budget)}"
+    return shortened(shortage, needs.longest_context(budget, context, pages), settings), shortage
+
+
 def shortened(shortage: str, context: int, settings: EngineSettings) -> int:
     """The context that fits, unless the user chose a longer one."""
-    if _chosen_context(settings):
+    if is_context_chosen(settings):
         raise SettingsError(f"{shortage}. Set max_model_len to {context} or less, or give the cache more memory.")
     return context
 
@@ -169,6 +192,13 @@ def cache_budget(
 ) -> int:
     usual = needs.cache(context, _USUAL_CACHE_BYTES // needs.mean_page)
     return settings.kv_cache_memory_bytes or min(usual, int(needs.spare(available) * share))
+
+
+def gpu_cache_budget(needs: Needs, spare: int, context: int, settings: EngineSettings) -> int:
+    """More than all running sequences can use could only keep old prefixes, so it is taken only when asked for."""
+    if settings.is_given("gpu_memory_utilization"):
+        return spare
+    return min(spare, needs.cache_for(context, settings.max_num_seqs))
 
 
 def pages_within(budget: int, needs: Needs, context: int) -> int:

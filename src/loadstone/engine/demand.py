@@ -12,21 +12,22 @@ from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.views import unadapted
 from loadstone.cluster.hosts import Chip
 from loadstone.cluster.lanes import Lane, Role
-from loadstone.cluster.placing.costs import USUAL_LOAD, Load, Work, layer_seconds, layer_work
+from loadstone.cluster.placing.costs import Work, layer_work
 from loadstone.cluster.placing.dividing import Runs, run_totals
 from loadstone.cluster.placing.placer import Offer
+from loadstone.cluster.placing.roles import role_seconds
 from loadstone.cluster.placing.speeds import Speeds
-from loadstone.engine.cache import PAGES_PER_STATE, Cache, most_pages
+from loadstone.engine.allowance import device_budget
+from loadstone.engine.cache import PAGES_PER_STATE, most_pages
 from loadstone.engine.capacity import SHARE_OF_SPARE_MEMORY, Capacity, Needs, Window, together
-from loadstone.engine.pages import PagePool
 from loadstone.engine.scheduler import Scheduler
 from loadstone.engine.settings import EngineSettings
+from loadstone.engine.stepping import new_scheduler, step_limits
 from loadstone.model.adapters import Changes
 from loadstone.model.cutting import Part, cut
 from loadstone.model.share import Share, layer_count
 from loadstone.model.spec import CacheGroup, ModelSpec, Weight
 from loadstone.model.stage import StageSpec
-from loadstone.model.step import Piece, Step, StepLimits
 
 PROCESS_BYTES = 150 << 20
 """What a worker holds before it loads anything: Python, numpy and Ray."""
@@ -36,28 +37,6 @@ _PACKED_GROWTH = 0.04
 """How much more than ours torch's layouts of the common quantised types take, at most."""
 _TORCH_WORK = 1.5
 """Its activations, against those of our kernels. On a GPU, the cache is then sized by what is measured."""
-_LEFT_TO_THE_DRIVER, _SHARE_FOR_LATER_ADAPTERS = 200 << 20, 1 / 20
-
-# Scoring a prompt needs logits at every position, and they are large, so it goes this many at a time.
-_FEWEST_OUTPUTS = 64
-
-_CHUNK = Piece((0,) * 256, 0, (), 1, encoded=256)
-_PROMPT = Load.of(Step((_CHUNK,)))
-_ENCODED_PROMPT = Load.of(Step((replace(_CHUNK, token_ids=(0,)),), (_CHUNK,)))
-_DECODING = Load.of(Step(tuple(USUAL_LOAD.pieces)))
-
-
-def step_limits(spec: ModelSpec, settings: EngineSettings) -> StepLimits:
-    tokens, asked = settings.max_num_batched_tokens, settings.max_model_len or 0
-    context = min(asked, spec.context_limit) if asked > 0 else spec.context_length
-    outputs = min(tokens, max(settings.max_num_seqs, _FEWEST_OUTPUTS))
-    return StepLimits(tokens, outputs, max(tokens, context) if spec.encoder else 0)
-
-
-def new_scheduler(spec: ModelSpec, settings: EngineSettings, lane: Lane) -> Scheduler:
-    limits, start_token = step_limits(spec, settings), spec.encoder.start_token if spec.encoder else None
-    pages = Cache(spec.cache_groups, list(map(PagePool, lane.pages)), limits.tokens, settings.enable_prefix_caching)
-    return Scheduler(pages, limits, settings.max_num_seqs, start_token, spec.long_after)
 
 
 class Demand:
@@ -129,24 +108,16 @@ class Demand:
         return np.stack([self.process_bytes + fixed, cache])
 
     def usable(self, offer: Offer) -> int:
-        if not (gpu := offer.node.gpu):
-            return offer.memory
-        usable = max(0, min(offer.memory - _LEFT_TO_THE_DRIVER, int(gpu.memory * self.settings.gpu_memory_utilization)))
-        return usable - int(usable * _SHARE_FOR_LATER_ADAPTERS) * self.settings.enable_lora
+        gpu = offer.node.gpu
+        return device_budget(self.settings, gpu.memory, offer.memory) if gpu else offer.memory
 
     def room(self, offer: Offer) -> tuple[int, ...]:
         memory, budget = self.usable(offer), self.settings.kv_cache_memory_bytes
         return (memory,) if budget is None else (memory - budget, budget)
 
     def seconds(self, speeds: Speeds, role: Role) -> Sequence[float]:
-        """The head weighs on decoding, and hardly on a prompt. With both roles, decoding counts double."""
         if (key := (repr(speeds), role)) not in self._seconds:
-            tokens = len(_DECODING.pieces)
-            prompt = layer_seconds(self.works, speeds, _ENCODED_PROMPT if self.spec.encoder else _PROMPT)
-            prefill = np.array(prompt) * tokens / len(_CHUNK.token_ids)
-            decode = np.array(layer_seconds(self.works, speeds, _DECODING))
-            decode[-1] += tokens * self.spec.vocab_size * (1 / speeds.greedy + 1 / speeds.sampled) / 2
-            self._seconds[key] = list({"prefill": prefill, "decode": decode, "both": prefill / 2 + decode}[role])
+            self._seconds[key] = role_seconds(self.spec, self.works, speeds, role)
         return self._seconds[key]
 
     @cached_property

@@ -9,15 +9,16 @@ from loadstone.engine.capacity import (
     Capacity,
     Plan,
     cache_budget,
+    context_within,
+    gpu_cache_budget,
+    is_context_chosen,
     pages_within,
-    shortened,
-    size,
     together,
     wanted_context,
 )
 from loadstone.engine.demand import Demand
 from loadstone.engine.device_refusals import device_is_short, host_is_short, over_ceiling
-from loadstone.engine.device_room import Room, is_context_chosen, taken, under_ceiling
+from loadstone.engine.device_room import Room, taken, under_ceiling
 from loadstone.engine.dividing import Division
 from loadstone.errors import SettingsError
 from loadstone.model.step import PAGE_TOKENS
@@ -55,14 +56,13 @@ def plan_of(demand: Demand, division: Division, room: Room) -> tuple[Plan, str |
 
     if given or not room.device.is_gpu:
         cache = cache_budget(needs, budget, context, settings, share=1)
-    elif not settings.is_given("gpu_memory_utilization"):  # More could only keep old prefixes.
-        cache = min(cache, needs.cache_for(context, settings.max_num_seqs))
+    else:
+        cache = gpu_cache_budget(needs, cache, context, settings)
     sides, shortage = [(needs, cache, room.device.name), (on_host, on_host_cache, "the CPU")], None
     for each, room_for_cache, place in sides:
-        if each.page and (wanted := each.cache(context)) > room_for_cache:
-            shortage = f"A context of {context} tokens needs {size(wanted)} of cache on {place}"
-            shortage += f", but it has {size(room_for_cache)}"
-            context = shortened(shortage, each.longest_context(room_for_cache, context), settings)
+        if each.page:
+            context, why = context_within(room_for_cache, each, context, settings, place)
+            shortage = why or shortage
     pages = min(pages_within(room_for_cache, each, context) for each, room_for_cache, _ in sides if each.page)
     available = budget + (host_budget if on_host.weights and room.device.is_gpu else 0)
     return Plan(together([needs, on_host]), Capacity(pages, context), available), shortage

@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 
-from loadstone.engine.capacity import NoRoomError, size
+from loadstone.engine.allowance import GIB
+from loadstone.engine.capacity import NoRoomError, least_context, size
 from loadstone.engine.demand import Demand
-from loadstone.engine.device_room import GIB, Room, least_context, taken, under_ceiling
+from loadstone.engine.device_room import Room, taken, under_ceiling
 from loadstone.engine.dividing import Division
 from loadstone.errors import Problem
 

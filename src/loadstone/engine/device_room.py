@@ -1,23 +1,16 @@
 """The memory that a device offers under some settings, and what a division of a model would take of it."""
 
 import gc
-import math
 from bisect import bisect_right
 from dataclasses import dataclass
 
 from loadstone.backends.torch.device import Device
-from loadstone.engine.budget import budget_of
-from loadstone.engine.capacity import Needs, wanted_context
+from loadstone.engine.allowance import budget_of, device_budget, offload_ceiling
+from loadstone.engine.capacity import Needs, least_context
 from loadstone.engine.demand import Demand
 from loadstone.engine.dividing import Division, Divisions
 from loadstone.engine.settings import EngineSettings
 from loadstone.resources import available_memory
-
-GIB = 1 << 30
-_MODEST_CONTEXT = 4096
-"""Unless a context was asked for, no layer leaves the device for the sake of a longer one."""
-_SHARE_FOR_LATER_ADAPTERS = 1 / 20
-_LEFT_FREE = 200 << 20  # The driver needs some, and more for each kernel that it loads.
 
 
 @dataclass(frozen=True)
@@ -42,9 +35,7 @@ class Room:
         return Divisions(demand, self.device, self.margin)
 
     def budget(self, settings: EngineSettings) -> int:
-        share = int(self.total * settings.gpu_memory_utilization) - self.draft
-        budget = max(0, min(share, self.free - _LEFT_FREE if self.device.is_gpu else budget_of(settings, self.free)))
-        return budget - int(budget * _SHARE_FOR_LATER_ADAPTERS) * settings.enable_lora
+        return device_budget(settings, self.total, self.free, is_gpu=self.device.is_gpu, draft=self.draft)
 
     def host_budget(self, settings: EngineSettings, division: Division) -> int:
         shared = 0 if self.device.is_gpu else taken(division.on_device, settings)
@@ -54,26 +45,12 @@ class Room:
         return taken(division.on_device, settings) <= self.budget(settings)
 
 
-def is_context_chosen(settings: EngineSettings) -> bool:
-    return settings.max_model_len not in (None, -1)
-
-
-def least_context(needs: Needs, settings: EngineSettings) -> int:
-    context = wanted_context(needs, settings)
-    return context if is_context_chosen(settings) else min(context, _MODEST_CONTEXT)
-
-
 def taken(needs: Needs, settings: EngineSettings) -> int:
     """At the least."""
     cache = settings.kv_cache_memory_bytes or needs.cache(least_context(needs, settings))
     return needs.weights + needs.working + cache
 
 
-def ceiling(settings: EngineSettings) -> float:
-    """On the weights that run on the CPU."""
-    return math.inf if settings.cpu_offload_gb is None else settings.cpu_offload_gb * GIB
-
-
 def under_ceiling(divisions: Divisions, settings: EngineSettings) -> int:
-    """How many of them are."""
-    return bisect_right(divisions, ceiling(settings), key=lambda division: division.on_host.weights)
+    """How many of them leave no more to the CPU than cpu_offload_gb allows."""
+    return bisect_right(divisions, offload_ceiling(settings), key=lambda division: division.on_host.weights)

@@ -67,7 +67,6 @@ class InProcess:
             self._model = native.NativeModel(model.spec, weights, machine, list(pages), self._limits)
             for number, changes in adapters.items():
                 self._model.add_adapter(number, changes, progress)
-        self._files.require_unchanged()
         executor = LocalExecutor(self._model)
         self.fleet, self.logits = OneProcess(Lane(executor, pages)), executor.logits
         logger.info(

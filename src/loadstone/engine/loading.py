@@ -11,7 +11,6 @@ from loadstone.checkpoint.stamps import Opened
 from loadstone.cluster.lanes import Fleet
 from loadstone.engine.adapters import AdapterLibrary
 from loadstone.engine.capacity import Plan
-from loadstone.engine.demand import new_scheduler
 from loadstone.engine.engine import Engine
 from loadstone.engine.holding import Beside, device_for, hold
 from loadstone.engine.in_process import demand_of
@@ -20,6 +19,7 @@ from loadstone.engine.requests import RequestMaker
 from loadstone.engine.settings import EngineSettings, Location
 from loadstone.engine.speculation.settings import speculation_of
 from loadstone.engine.speculation.speculator import Speculator
+from loadstone.engine.stepping import new_scheduler
 from loadstone.errors import CheckpointError
 from loadstone.model.adapters import Changes
 from loadstone.progress import Progress, no_progress

@@ -76,7 +76,6 @@ class OnDevice:
                     raise
                 margin += max(margin, int(self._room.total * _SHARE_AFTER_RUNNING_OUT))
             logger.warning("%s had too little memory. Trying again, with %s more set aside.", device.name, size(margin))
-        self._files.require_unchanged()
         self.fleet, self.logits = OneProcess(executor.lane(self._demand.pages(self.plan.capacity))), executor.logits
 
     def add_adapter(self, number: int, changes: Changes, name: str) -> None:

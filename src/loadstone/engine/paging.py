@@ -1,13 +1,23 @@
 """How many pages each lane of a placement gets."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from loadstone.checkpoint import printable
 from loadstone.cluster.hosts import Node
 from loadstone.cluster.placement import PlacedLane, Placement, Usage
 from loadstone.cluster.placing.placer import Offer, nodes_of, posts_of
-from loadstone.engine.capacity import Capacity, Needs, cache_budget, pages_within, together
+from loadstone.engine.capacity import (
+    Capacity,
+    Needs,
+    cache_budget,
+    context_within,
+    gpu_cache_budget,
+    pages_for_states,
+    pages_within,
+    together,
+)
 from loadstone.engine.demand import Demand
 
 
@@ -30,26 +40,44 @@ def paged(
 
     What workers have measured takes the place of estimates. `shares` cut some nodes' caches down.
     """
-    estimates, settings = needs_on(demand, placement), demand.settings
-
-    def pages_on(node: Node) -> int:
-        needs = together([each for other, each in estimates.items() if _share_memory(node, other)])
-        if node.gpu:
-            budget = _spare_on_gpu(demand, placement, offers[node], needs, usages)
-            if settings.kv_cache_memory_bytes:
-                budget = settings.kv_cache_memory_bytes
-            elif not settings.is_given("gpu_memory_utilization"):  # More could only keep old prefixes.
-                budget = min(budget, needs.cache_for(context, settings.max_num_seqs))
-        else:
-            budget = cache_budget(needs, offers[node].memory, context, settings)
-        return max(1, pages_within(int(budget * shares.get(node, 1)), needs, context))
-
-    pages = {node: pages_on(node) for node in estimates}
+    pages = {
+        node: max(1, pages_within(int(budget * shares.get(node, 1)), needs, context))
+        for node, needs, budget in _cache_budgets(demand, placement, context, offers, usages)
+    }
 
     def with_pages(lane: PlacedLane) -> PlacedLane:
         return replace(lane, pages=demand.pages(Capacity(min(pages[node] for node in nodes_of((lane,))), context)))
 
     return tuple(map(with_pages, placement))
+
+
+def context_beside_states(
+    demand: Demand, placement: Placement, context: int, offers: Mapping[Node, Offer]
+) -> tuple[int, str | None]:
+    """A placement has room for one whole context. That may be too long to leave room for several recurrent states."""
+    shortage = None
+    for node, needs, budget in _cache_budgets(demand, placement, context, offers, ()):
+        if pages_for_states(budget, needs, demand.settings):
+            context, why = context_within(budget, needs, context, demand.settings, printable(node.label))
+            shortage = shortage or why
+    return context, shortage
+
+
+def _cache_budgets(
+    demand: Demand,
+    placement: Placement,
+    context: int,
+    offers: Mapping[Node, Offer],
+    usages: Sequence[tuple[Node, Usage]],
+) -> Iterator[tuple[Node, Needs, int]]:
+    estimates, settings = needs_on(demand, placement), demand.settings
+    for node in estimates:
+        needs = together([each for other, each in estimates.items() if _share_memory(node, other)])
+        if node.gpu and not settings.kv_cache_memory_bytes:
+            spare = _spare_on_gpu(demand, placement, offers[node], needs, usages)
+            yield node, needs, gpu_cache_budget(needs, spare, context, settings)
+        else:
+            yield node, needs, cache_budget(needs, offers[node].memory, context, settings)
 
 
 def _spare_on_gpu(

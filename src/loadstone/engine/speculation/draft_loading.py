@@ -8,10 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from loadstone.backends import native
-from loadstone.engine.budget import budget_of
+from loadstone.engine.allowance import budget_of
 from loadstone.engine.cache_types import cache_type
 from loadstone.engine.capacity import size, wanted_context
-from loadstone.engine.demand import new_scheduler
 from loadstone.engine.holding import Beside, hold
 from loadstone.engine.in_process import InProcess, needs_of
 from loadstone.engine.inspection import Audited, open_and_audit
@@ -19,6 +18,7 @@ from loadstone.engine.settings import EngineSettings
 from loadstone.engine.speculation.draft_model import DraftModel
 from loadstone.engine.speculation.drafting import Drafting
 from loadstone.engine.speculation.settings import Speculation
+from loadstone.engine.stepping import new_scheduler
 from loadstone.errors import CheckpointError, Problem, SettingsError
 from loadstone.progress import Progress
 from loadstone.resources import available_memory
@@ -123,6 +123,7 @@ def load_draft(
 ) -> tuple[Drafting, Beside]:
     with _as_the_drafts_faults():
         spec, holder = draft.model.spec, hold(draft.model, draft.settings, device, machine, {}, progress, Beside())
+        draft.model.files.require_unchanged()
     (lane,) = holder.fleet.lanes()
     scheduler, context = partial(new_scheduler, spec, holder.settings, lane), holder.plan.capacity.max_model_len
     model = DraftModel(holder.logits, scheduler, context, spec.vocab_size, draft.target_vocab_size)
