@@ -9,9 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadstone import SamplingParams
+from loadstone.cluster.placing.costs import Load
 from loadstone.engine.loading import load_engine
 from loadstone.engine.settings import EngineSettings
 from loadstone.load.settings import LoadSettings
+from loadstone.model.cutting import cut
+from loadstone.model.step import Piece, Step
 from loadstone.planning.deployment import Site
 from loadstone.planning.layouts import Copies, Layout, Shape
 from loadstone.planning.search import highest_passing
@@ -136,3 +139,13 @@ def test_every_request_is_answered_in_full(tmp_path, config):
 def test_the_search_ends_just_below_the_limit(limit, start):
     found = highest_passing(lambda rate: rate <= limit, start, 0.01, 100)
     assert found == 0 if limit < 0.01 else min(limit, 100) / 1.041 <= found <= min(limit, 100)
+
+
+def test_what_later_layers_share_crosses_the_link_too(tmp_path):
+    demand = subject(tmp_path, SHARING | {"hidden_size_per_layer_input": 512})
+    link = {"count": 2, "network_gbit_per_second": 1, "network_latency_ms": 1}
+    (timing,) = Site(demand, described(tmp_path, link), SHORT).deploy(Layout((STAGES,), 512, 64)).timings
+    second = cut(demand.spec, demand.tensors, timing.placed.stages[1][0].share).spec
+    _, handing_on, *_ = timing.seconds(Load.of(Step((Piece((0,) * 100, 0, (), 1),))))
+    assert second.taken_width > 3 * WIDTH
+    assert handing_on == pytest.approx(1e-3 + 100 * second.taken_width * 32 / 1e9)

@@ -12,6 +12,7 @@ from loadstone.cluster.hosts import Node
 from loadstone.cluster.placement import PlacedLane, Post
 from loadstone.cluster.placing.costs import USUAL_LOAD, Attending, Load, Prices, Product, total
 from loadstone.engine.demand import Demand
+from loadstone.model.carrying import carried_into
 from loadstone.model.stage import as_stage
 from loadstone.planning.machines import Machine
 from loadstone.planning.wires import Wire
@@ -59,7 +60,8 @@ class LaneTiming:
         self._width = as_stage(demand.spec).width
         encoder = demand.spec.encoder
         self._encoder_layers = len(encoder.layers) if encoder else 0
-        self._layers = (*(encoder.layers if encoder else ()), *demand.spec.layers)
+        self._layers = demand.spec.all_layers
+        self._handed_widths = [self._handed_width(stage[0].share.layers.stop) for stage in placed.stages]
         self._products: list[tuple[Prices, list[tuple[Product, float]]]] = []
         self._attending: dict[tuple[Prices, Attending], list[tuple[int, float]]] = defaultdict(list)
         self._prices: dict[tuple[int, int, bool], Prices] = {}
@@ -86,6 +88,12 @@ class LaneTiming:
         ends = ({post.node for post in each} for each in (posts, others))
         wires = [self.machines[one].wire_to(self.machines[other]) for one, other in itertools.product(*ends)]
         return Wire(max(wire.latency for wire in wires), min(wire.bandwidth for wire in wires))
+
+    def _handed_width(self, end: int) -> int:
+        """For each of the decoder's tokens, from a stage whose layers end there."""
+        if (layer := end - self._encoder_layers) <= 0:
+            return 0
+        return self._width + sum(width for _, width in carried_into(self._demand.spec, layer))
 
     def _overhead(self, stage: int) -> float:
         return self.machines[self.placed.stages[stage][0].node].speeds[0].overhead
@@ -123,7 +131,7 @@ class LaneTiming:
             if node == self.driver.node:  # The server's work comes out of the same cores.
                 stolen = outputs * self.driver.stream
                 own += (stolen + (not self._in_process) * (self.driver.step + outputs * self.driver.token)) / node.cores
-            handed = (encoded + tokens * (layers.stop > self._encoder_layers)) * self._width * _FLOAT
+            handed = (encoded * self._width + tokens * self._handed_widths[index]) * _FLOAT
             seconds += [own, self._between[index].seconds(handed) if index + 1 < self.depth else 0]
         ranks, logits, speeds = len(self.placed.stages[-1]), outputs * self._demand.spec.vocab_size, prices.speeds
         seconds[-2] += logits / (speeds.sampled if self._sampled else speeds.greedy)
