@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loadstone.backends import native
+from loadstone.cluster.placement import nodes_of, posts_of
 from loadstone.cluster.placing.dividing import divided, run_totals
-from loadstone.cluster.placing.placer import nodes_of, posts_of
 from loadstone.engine.demand import PROCESS_BYTES
 from loadstone.errors import CheckpointError, SettingsError
 from loadstone.model.cutting import cut

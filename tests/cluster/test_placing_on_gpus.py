@@ -13,7 +13,8 @@ from loadstone.backends.torch import cache, memory
 from loadstone.backends.torch.device import Device
 from loadstone.cluster.devices.finding import device_sought
 from loadstone.cluster.hosts import Chip
-from loadstone.cluster.placing.placer import Offer, posts_of
+from loadstone.cluster.placement import posts_of
+from loadstone.cluster.placing.placer import Offer
 from loadstone.cluster.placing.probe import blank
 from loadstone.cluster.placing.speeds import rated
 from loadstone.cluster.settings import DeviceSettings

@@ -14,7 +14,7 @@ from loadstone.engine.inspection import open_and_audit
 from loadstone.engine.settings import EngineSettings
 from loadstone.engine.speculation import prices
 from loadstone.families.registry import FAMILIES
-from loadstone.model.cutting import most_ranks
+from loadstone.model.ranks import most_ranks
 from loadstone.model.share import layer_count
 from loadstone.progress import no_progress
 from tests import tiny

@@ -15,7 +15,8 @@ from loadstone.backends.native.weights import Weights
 from loadstone.checkpoint import open_adapter_alone
 from loadstone.checkpoint.views import computed
 from loadstone.errors import CheckpointError, SettingsError
-from loadstone.model.cutting import cut, most_ranks
+from loadstone.model.cutting import cut
+from loadstone.model.ranks import most_ranks
 from loadstone.model.regions import Region, routes
 from loadstone.model.share import Share, layer_count
 from loadstone.model.spec import Experts, Gather, Linear, Norm, Source, Sum, Weight, parts_of

@@ -9,7 +9,8 @@ from loadstone.cli.command import Command, Flag
 from loadstone.cli.console import loading_progress, write_out
 from loadstone.cli.engine_flags import ADAPTER_FLAGS, ENGINE_SECTIONS, MODEL, engine_settings
 from loadstone.cli.flags import parse
-from loadstone.diagnosis.checking import Memory, Report, check, problems_of
+from loadstone.diagnosis.checking import Memory, Report, check
+from loadstone.diagnosis.collecting import problems_of
 from loadstone.engine.capacity import size
 from loadstone.errors import SettingsError
 

@@ -28,6 +28,14 @@ class PlacedLane:
 Placement = tuple[PlacedLane, ...]
 
 
+def posts_of(placement: Placement) -> list[Post]:
+    return [post for lane in placement for stage in lane.stages for post in stage]
+
+
+def nodes_of(placement: Placement) -> list[Node]:
+    return list(dict.fromkeys(post.node for post in posts_of(placement)))
+
+
 @dataclass(frozen=True)
 class Usage:
     """Of a GPU's memory, as a worker measured it with its weights loaded."""

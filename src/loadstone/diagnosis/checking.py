@@ -1,6 +1,5 @@
 """Takes loading's own steps up to the point where it would read weights, and reports what they found."""
 
-import contextlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from loadstone.backends import native
 from loadstone.checkpoint import Checkpoint, Tensor, printable
+from loadstone.diagnosis.collecting import faults_kept_in, log_kept_in, logging_from
 from loadstone.diagnosis.stored import parameter_count, used_tensors
 from loadstone.diagnosis.values import non_finite_problem, non_finite_tensors
 from loadstone.engine.allowance import budget_of
@@ -21,7 +21,7 @@ from loadstone.engine.loading import load
 from loadstone.engine.settings import EngineSettings
 from loadstone.engine.speculation.draft_loading import fit_draft, open_draft
 from loadstone.engine.speculation.settings import speculation_of
-from loadstone.errors import CheckpointError, LoadstoneError, Problem
+from loadstone.errors import Problem
 from loadstone.model.adapters import rank_of
 from loadstone.model.spec import ModelSpec
 from loadstone.progress import Progress
@@ -69,17 +69,17 @@ class Report:
 
 def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report:
     report, found = Report(str(settings.model)), Findings()
-    with _log_kept_in(report.notes, logging.INFO), _logging_from(logging.INFO):
+    with log_kept_in(report.notes, logging.INFO), logging_from(logging.INFO):
         device = None
-        with _faults_kept_in(report.problems):
+        with faults_kept_in(report.problems):
             native.Machine(settings.threads)
             device = None if settings.cluster else device_for(settings)
         settings.log_those_without_effect(on_torch=device is not None)
         draft, draft_bytes = None, 0
-        with _faults_kept_in(report.problems):
+        with faults_kept_in(report.problems):
             if (speculation := speculation_of(settings.speculative_config)) and speculation.model is not None:
                 draft = open_draft(speculation, settings, progress, headers_only=True)
-        with _faults_kept_in(report.problems):
+        with faults_kept_in(report.problems):
             model = open_and_audit(settings, progress, found, headers_only=not deep)
             if draft:
                 draft = fit_draft(draft, model, settings)
@@ -89,7 +89,7 @@ def check(settings: EngineSettings, progress: Progress, *, deep: bool) -> Report
 
     tensors = _add_findings(report, found)
     if deep and found.description and tensors:
-        with _faults_kept_in(report.problems):
+        with faults_kept_in(report.problems):
             readable = [tensor for tensor in tensors if tensor.nbytes and tensor.encoding in native.ENCODINGS]
             report.non_finite = non_finite_tensors([*readable, *_of_adapters(found)], progress)
             report.problems += [non_finite_problem(report.non_finite)] if report.non_finite else []
@@ -100,7 +100,7 @@ def load_and_report(
     settings: EngineSettings, progress: Progress, found: Findings | None = None
 ) -> tuple[Engine, Report]:
     report, found = Report(str(settings.model)), found or Findings()
-    with _log_kept_in(report.notes, logging.WARNING):
+    with log_kept_in(report.notes, logging.WARNING):
         loaded = load(settings, progress, found)
     _add_findings(report, found)
     report.context = loaded.engine.max_model_len
@@ -178,46 +178,3 @@ def _by_type(tensors: Iterable[Tensor]) -> dict[str, Share]:
         share.tensors += 1
         share.bytes += tensor.nbytes
     return dict(sorted(shares.items(), key=lambda entry: -entry[1].bytes))
-
-
-def problems_of(error: LoadstoneError) -> list[Problem]:
-    if isinstance(error, CheckpointError):
-        return list(error.problems)
-    # Other errors have a line for each fault, which gives the cause and then the fix.
-    lines = str(error).splitlines()
-    under_a_heading = [line.strip() for line in lines if line.startswith("  ")]
-    sentences = (line.partition(". ") for line in under_a_heading or lines)
-    return [Problem(cause + stop.strip(), fix or "Correct that setting.") for cause, stop, fix in sentences]
-
-
-@contextlib.contextmanager
-def _faults_kept_in(problems: list[Problem]) -> Iterator[None]:
-    try:
-        yield
-    except LoadstoneError as error:
-        problems += problems_of(error)
-
-
-@contextlib.contextmanager
-def _log_kept_in(notes: list[str], level: int) -> Iterator[None]:
-    class Keeper(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            notes.append(printable(record.getMessage(), 2000))
-
-    logger, keeper = logging.getLogger("loadstone"), Keeper(level)
-    logger.addHandler(keeper)
-    try:
-        yield
-    finally:
-        logger.removeHandler(keeper)
-
-
-@contextlib.contextmanager
-def _logging_from(level: int) -> Iterator[None]:
-    logger = logging.getLogger("loadstone")
-    before = logger.level
-    logger.setLevel(level)
-    try:
-        yield
-    finally:
-        logger.setLevel(before)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from loadstone.families.registry import Description
+from loadstone.families import Description
 from loadstone.model.share import layer_names
 from loadstone.model.spec import Layer, Weight, parts_of
 

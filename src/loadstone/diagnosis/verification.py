@@ -69,9 +69,8 @@ def verify(settings: EngineSettings, other: str | None, tokens: int | None, prog
     stored = precision_of(used_tensors(model.spec, found.description.checkpoint))
     has_same_weights = other is None and bool(stored.activation_block) == bool(precision.activation_block)
     weight_bits = None if has_same_weights else precision.weight_bits
-    block, narrow = (
-        (None, device.dtype if device.dtype.itemsize < 4 else None) if device else (precision.activation_block, None)
-    )
+    block = None if device else precision.activation_block
+    narrow = device.dtype if device and device.dtype.itemsize < 4 else None
     if block:
         rounding.round_activations(peer.network, block)
     if weight_bits:

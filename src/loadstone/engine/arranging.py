@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from loadstone.checkpoint import printable
 from loadstone.cluster.hosts import Node
-from loadstone.cluster.placement import PlacedLane, Placement, Post, Usage
+from loadstone.cluster.placement import PlacedLane, Placement, Post, Usage, nodes_of
 from loadstone.cluster.placing.gpus import too_few_gpus, too_few_on_a_machine
 from loadstone.cluster.placing.moving import moved
 from loadstone.cluster.placing.pinning import absences, conflicts, nodes_in, pinned, pins_layers
-from loadstone.cluster.placing.placer import Offer, Placer, nodes_of, seating_of
+from loadstone.cluster.placing.placer import Offer, Placer, seating_of
 from loadstone.cluster.placing.seating import Seating
 from loadstone.cluster.placing.topology import Topology, ranges_of, read_topology, refusal
 from loadstone.cluster.settings import ClusterSettings

@@ -135,8 +135,8 @@ def _too_little(demand: Demand, kept: Needs, budget: int, draft_bytes: int) -> P
     matrices = {unadapted(tensor) for tensor in demand.tensors.values() if len(tensor.shape) == 2}
     if made := sum(matrix.nbytes for matrix in matrices if not matrix.lies_in_file):
         fix += (
-            f" {size(made)} of its weights are unpacked, transposed or quantised as they load, so they cannot stay in "
-            "the file. Those of a GGUF can, and `loadstone convert` makes one."
+            f" {size(made)} of its weights are unpacked, rearranged or quantised as they load, so they cannot stay in "
+            "the file. If it is not a GGUF, `loadstone convert` makes one, in which most can."
         )
     elif kept.weights < budget and settings.max_num_batched_tokens > _FEWEST_STEP_TOKENS:
         fix += " A lower --max-num-batched-tokens needs less room to work in."

@@ -14,8 +14,7 @@ from loadstone.engine.defaults import ModelDefaults, model_defaults
 from loadstone.engine.quantization import mix_asked_for, quantised_as_asked, require_stored_as_named
 from loadstone.engine.settings import EngineSettings, Location
 from loadstone.errors import CheckpointError, Problem, SettingsError
-from loadstone.families import describe, settings_problems
-from loadstone.families.registry import Description
+from loadstone.families import Description, describe, settings_problems
 from loadstone.model.adapters import AdapterBase, Changes, rank_of
 from loadstone.model.audit import audit
 from loadstone.model.binding import bind

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from loadstone.checkpoint import printable
 from loadstone.cluster.hosts import Node
-from loadstone.cluster.placement import PlacedLane, Placement, Usage
-from loadstone.cluster.placing.placer import Offer, nodes_of, posts_of
+from loadstone.cluster.placement import PlacedLane, Placement, Usage, nodes_of, posts_of
+from loadstone.cluster.placing.placer import Offer
 from loadstone.engine.capacity import (
     Capacity,
     Needs,

@@ -16,8 +16,8 @@ from loadstone.cluster.devices.finding import cpu_chip, device_sought
 from loadstone.cluster.driver.crew import Crew
 from loadstone.cluster.hosts import Node
 from loadstone.cluster.opening import open_hosts
-from loadstone.cluster.placement import Placement
-from loadstone.cluster.placing.placer import Offer, nodes_of
+from loadstone.cluster.placement import Placement, nodes_of
+from loadstone.cluster.placing.placer import Offer
 from loadstone.cluster.placing.probe import probe_for
 from loadstone.cluster.placing.speeds import typical
 from loadstone.cluster.settings import ClusterSettings, DeviceSettings

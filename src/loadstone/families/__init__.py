@@ -1,5 +1,5 @@
 """One short file per family: settings in, `ModelSpec` out."""
 
-from loadstone.families.registry import describe, settings_problems
+from loadstone.families.describing import Description, describe, settings_problems
 
-__all__ = ["describe", "settings_problems"]
+__all__ = ["Description", "describe", "settings_problems"]

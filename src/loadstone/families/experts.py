@@ -39,10 +39,8 @@ def experts(
 ) -> Experts:
     config, at, width, names = decoder.config, decoder.scope(index), decoder.width, names or ExpertNames()
     count = config.size("num_local_experts", most=MAX_EXPERTS // decoder.depth)
-    active, activation = (
-        config.size("num_experts_per_tok", most=count),
-        activation or config.activation("hidden_act", "silu"),
-    )
+    active = config.size("num_experts_per_tok", most=count)
+    activation = activation or config.activation("hidden_act", "silu")
     if config.is_gguf:
         config.require("expert_weights_scale", 0, 1)
         config.require("expert_weights_norm", normalised)

@@ -14,10 +14,8 @@ def granite(config: Config) -> ModelSpec:
     config.default_to(**sizes, rms_norm_eps=1e-6, attention_multiplier=1.0)
     config.require("rope.scaling.finetuned", True)  # To llama.cpp, false means no rotary positions here.
     decoder, biased = Decoder(config, llama_rotary_settings(config)), config.flag("attention_bias")
-    scores, results = (
-        config.number("attention_multiplier", decoder.head_size**-0.5),
-        config.number("residual_multiplier", 1.0),
-    )
+    scores = config.number("attention_multiplier", decoder.head_size**-0.5)
+    results = config.number("residual_multiplier", 1.0)
 
     def layer(index: int) -> Layer:
         attention = replace(decoder.attention(index, input_biases=biased, output_bias=biased), scale=scores)

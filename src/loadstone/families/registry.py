@@ -1,16 +1,10 @@
-"""Finds a checkpoint's family, and has it describe the model."""
+"""Every family, with its names and how its tensors are prefixed."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
-from loadstone.checkpoint import Checkpoint, Layout
-from loadstone.checkpoint.adapter_folder import BASE_KEY
-from loadstone.checkpoint.lora import apply_adapter, with_adapters_vocabulary
-from loadstone.checkpoint.messages import refusal
-from loadstone.checkpoint.quantised import assemble, scheme_problems
-from loadstone.errors import CheckpointError, Problem
-from loadstone.families.config import Config, shown
+from loadstone.checkpoint import Layout
+from loadstone.families.config import Config
 from loadstone.families.gemma import gemma2, gemma3
 from loadstone.families.gemma4 import gemma4
 from loadstone.families.glm4 import glm4
@@ -18,11 +12,9 @@ from loadstone.families.gpt2 import gpt2
 from loadstone.families.gpt_neox import gpt_neox
 from loadstone.families.gpt_oss import gpt_oss
 from loadstone.families.granite import granite
-from loadstone.families.leftovers import Leftovers
 from loadstone.families.llama import llama
 from loadstone.families.mistral import mistral, mixtral
-from loadstone.families.naming import ROTARY_BUFFERS, Naming, renamed, without_vision
-from loadstone.families.nearest import nearest
+from loadstone.families.naming import ROTARY_BUFFERS, Naming
 from loadstone.families.olmo2 import olmo2
 from loadstone.families.opt import opt
 from loadstone.families.phi3 import phi3
@@ -31,7 +23,6 @@ from loadstone.families.qwen3_5 import qwen3_5, qwen3_5_moe
 from loadstone.families.smollm3 import smollm3
 from loadstone.families.starcoder2 import starcoder2
 from loadstone.families.t5 import t5
-from loadstone.model.adapters import AdapterBase
 from loadstone.model.spec import ModelSpec
 
 _LLAMA = Naming("model.", ("embed_tokens.", "layers.", "norm.", "rotary_emb"))
@@ -100,94 +91,9 @@ FAMILIES = (
 """Where several share a GGUF architecture, the first reads it."""
 
 
-@dataclass(frozen=True)
-class Description:
-    family: str
-    spec: ModelSpec
-    checkpoint: Checkpoint
-    """With its tensors as the spec names them: renamed, their quantised parts joined, and any adapter applied."""
-    problems: tuple[Problem, ...]
-    """Settings that are not implemented. The spec still names the right tensors, so the audit can add to these."""
-    keys_read: frozenset[str]
-    adapter_base: AdapterBase
-
-
-def describe(checkpoint: Checkpoint) -> Description:
-    if checkpoint.adapter and checkpoint.layout == "gguf":
-        raise refusal(
-            checkpoint.name,
-            "The adapter's base is a GGUF, whose tensors are not laid out as PEFT's are.",
-            f"Name the base's Hugging Face folder as {BASE_KEY}. It may be quantised with GPTQ, AWQ or FP8. "
-            "Or load the GGUF as the model, and the adapter with --lora-modules NAME=PATH.",
-        )
-    checkpoint = with_adapters_vocabulary(checkpoint)
-    name = _family_name(checkpoint)
-    family = _by_name(checkpoint.layout)[name]
-    tensors, problems = assemble(replace(checkpoint, tensors=without_vision(checkpoint.tensors, family.naming)))
-    if checkpoint.layout == "hf":
-        tensors, clashes = renamed(tensors, family.naming)
-        problems += clashes
-
-    def read() -> tuple[Config, ModelSpec]:
-        config = Config(replace(checkpoint, tensors=tensors), name)
-        spec = family.describe(config)
-        config.refuse_unread()
-        if not config.describes_tensors:
-            raise CheckpointError(f"{checkpoint.name} ({name})", [*config.problems, *problems])
-        return config, spec
-
-    config, spec = read()
-    leftovers = Leftovers.of(family.naming, config, spec)
-    tensors = leftovers.dropped_from(tensors)
-    if checkpoint.adapter:
-        tensors, faults = apply_adapter(checkpoint.adapter, tensors, leftovers.in_adapter, config.ties)
-        problems += faults
-        config, spec = read()  # An adapter can untie a head.
-        leftovers = Leftovers.of(family.naming, config, spec)
-        tensors = leftovers.dropped_from(tensors)
-    keys_read = frozenset({*config.keys_read, _family_key(checkpoint.layout), "quantization_config"})
-    base = AdapterBase(spec, checkpoint.layout, tensors, leftovers.in_adapter, config.ties)
-    return Description(name, spec, replace(checkpoint, tensors=tensors), (*config.problems, *problems), keys_read, base)
-
-
-def settings_problems(settings: Mapping[str, Any], layout: Layout) -> list[Problem]:
-    """What is known without tensors, and so before a model is downloaded."""
-    return _unknown_family(settings, layout) + scheme_problems(settings)
-
-
-def _family_name(checkpoint: Checkpoint) -> str:
-    settings, layout = checkpoint.settings, checkpoint.layout
-    name, unknown = str(settings.get(_family_key(layout))), _unknown_family(settings, layout)
-    if unknown and checkpoint.tensors:
-        is_wrapper = layout == "gguf" or "text_config" in settings
-        families = ((key, each) for key, each in _by_name(layout).items() if is_wrapper or not each.naming.has_vision)
-        joined = replace(checkpoint, tensors=assemble(checkpoint)[0])
-        likeness = nearest(joined, name, {key: (each.describe, each.naming) for key, each in families})
-        unknown = [replace(each, cause=f"{each.cause} {likeness}") for each in unknown]
-    if problems := unknown + scheme_problems(settings):
-        raise CheckpointError(checkpoint.name, problems)
-    return name
-
-
-def _unknown_family(settings: Mapping[str, Any], layout: Layout) -> list[Problem]:
-    key, known = _family_key(layout), _by_name(layout)
-    if isinstance(family := settings.get(key), str) and family in known:
-        return []
-    found = f"Its settings have no {key}" if family is None else f"Its architecture ({key}) is {shown(family)}"
-    fix = (
-        f"Use a model of one of those families. If this is one under another name, "
-        f'pass --hf-overrides \'{{"{key}": "NAME"}}\', and compare the answers with `loadstone verify`.'
-    )
-    return [Problem(f"{found}, and Loadstone runs these: {', '.join(known)}.", fix)]
-
-
-def _by_name(layout: Layout) -> dict[str, Family]:
+def families_by_name(layout: Layout) -> dict[str, Family]:
     families: dict[str, Family] = {}
     for family in FAMILIES:
         if name := family.gguf_architecture if layout == "gguf" else family.model_type:
             families.setdefault(name, family)
     return families
-
-
-def _family_key(layout: Layout) -> str:
-    return "general.architecture" if layout == "gguf" else "model_type"

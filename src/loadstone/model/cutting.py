@@ -16,8 +16,6 @@ from loadstone.model.share import Share, layer_count
 from loadstone.model.spec import Block, Linear, Mixer, ModelSpec, Norm, PositionBias, Slice, Weight, parts_of
 from loadstone.model.stage import Stack, StageSpec, as_stage
 
-__all__ = ["Part", "cut", "most_ranks"]
-
 
 @dataclass(frozen=True)
 class Part:

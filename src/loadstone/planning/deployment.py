@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from loadstone.cluster.hosts import Node
-from loadstone.cluster.placement import PlacedLane, Placement, Post
+from loadstone.cluster.placement import PlacedLane, Placement, Post, nodes_of, posts_of
 from loadstone.cluster.placing.costs import USUAL_LOAD, Prices, total
-from loadstone.cluster.placing.placer import posts_of
 from loadstone.engine.arranging import arrange
 from loadstone.engine.capacity import plan_capacity
 from loadstone.engine.demand import Demand
@@ -28,7 +27,7 @@ class Deployment:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return list(dict.fromkeys(post.node for post in posts_of(tuple(each.placed for each in self.timings))))
+        return nodes_of(tuple(each.placed for each in self.timings))
 
     def trial(self, workload: Workload, rate: float) -> Trial:
         return workload.judge(rate, simulate(self.timings, self.demand.scheduler, workload.at(rate)))
@@ -60,7 +59,7 @@ class Site:
             if layout.kind == ONE_PROCESS:
                 self.alone = refusal.problems[0].cause if isinstance(refusal, CheckpointError) else str(refusal)
             return None
-        if sum(1 for _ in posts_of(placement)) != layout.workers:  # It fits only as another layout.
+        if len(posts_of(placement)) != layout.workers:  # It fits only as another layout.
             return None
         in_process = layout.kind == ONE_PROCESS
         driver = Driver.on(self.machines[placement[0].stages[0][0].node if in_process else next(iter(self.machines))])

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from loadstone.engine.settings import EngineSettings
-from loadstone.model.cutting import most_ranks
+from loadstone.model.ranks import most_ranks
 from loadstone.planning.deployment import Deployment, Site
 from loadstone.planning.estimate import Estimate, Estimator
 from loadstone.planning.layouts import Copies, Layout, Shape, shapes

@@ -9,8 +9,8 @@ from loadstone.checkpoint.encodings import BLOCKS
 from loadstone.checkpoint.folder import Folder
 from loadstone.checkpoint.location import expanded
 from loadstone.checkpoint.names import CONFIG, holds_tensors
+from loadstone.checkpoint.quantising.mixes import MIXES, SMALL_BLOCKS
 from loadstone.cluster.placing.probe import blank
-from loadstone.convert.mixes import MIXES, SMALL_BLOCKS
 from loadstone.engine.cache_types import cache_type
 from loadstone.engine.demand import Demand
 from loadstone.engine.settings import EngineSettings

@@ -20,9 +20,8 @@ class Mixture:
         self._recorder = StageRecorder(weights, (), (), limits, Sites(), values=values)
         count, width = experts.router.weight.shape
         x, scores = self._recorder.given(width), self._recorder.given(count)
-        self._x, self._scores, self._out = (
-            each.buffer for each in (x, scores, self._recorder.experts(x, scores, experts))
-        )
+        self._x, self._scores = x.buffer, scores.buffer
+        self._out = self._recorder.experts(x, scores, experts).buffer
 
     def __call__(self, x: Buffer, scores: Buffer) -> Buffer:
         """The result is valid until the next call of any mixture that shares its `values`."""

@@ -82,10 +82,8 @@ class Recorder:
         return out
 
     def scale(self, x: Value, factor: float | Weight) -> Value:
-        out, number = (
-            self._values.like(x),
-            self._weights.vectors[factor].item() if isinstance(factor, Weight) else factor,
-        )
+        out = self._values.like(x)
+        number = self._weights.vectors[factor].item() if isinstance(factor, Weight) else factor
         self.program.scale_and_add(x.native, number, None, out.native)
         return out
 

@@ -16,13 +16,13 @@ from loadstone.cluster.driver.remote import Remote
 from loadstone.cluster.driver.watch import Watch
 from loadstone.cluster.hosts import Hosts, Node
 from loadstone.cluster.lanes import Lane, WorkerLost
-from loadstone.cluster.placement import Placement, Post, Usage, WorkerStatus
+from loadstone.cluster.placement import Placement, Post, Usage, WorkerStatus, posts_of
 from loadstone.cluster.settings import DeviceSettings
 from loadstone.cluster.supply.stock import Stock
 from loadstone.cluster.wire.messages import AddAdapter, Check, Load, Open
 from loadstone.cluster.wire.ports import new_secret
 from loadstone.cluster.wire.pulse import Patience
-from loadstone.cluster.wire.wiring import posts_of, wire
+from loadstone.cluster.wire.wiring import wire
 from loadstone.errors import CheckpointError
 from loadstone.model.adapters import Changes
 from loadstone.model.cutting import Part, cut

@@ -73,10 +73,8 @@ def layer_work(spec: ModelSpec, tensors: Mapping[Weight, Tensor]) -> list[Work]:
                 return products(body.inputs, rows) + products(body.output, closing)
             case Attention():
                 group, keys = spec.cache_groups[body.cache.group], body.key.weight.shape[0]
-                sharers, width = (
-                    body.query.weight.shape[0] // keys,
-                    head_bytes(group) / (2 * PAGE_TOKENS * group.head_size),
-                )
+                sharers = body.query.weight.shape[0] // keys
+                width = head_bytes(group) / (2 * PAGE_TOKENS * group.head_size)
                 attending = Counter[Product | Attending](
                     {Attending(rows, sharers, group.window, group.of_encoder, width): keys}
                 )

@@ -10,7 +10,7 @@ import numpy as np
 
 from loadstone.cluster.hosts import Chip, Node
 from loadstone.cluster.lanes import Role
-from loadstone.cluster.placement import PlacedLane, Placement, Post
+from loadstone.cluster.placement import PlacedLane, Placement, Post, posts_of
 from loadstone.cluster.placing.dividing import Runs, divided, run_totals
 from loadstone.cluster.placing.gpus import (
     can_be_a_stage,
@@ -58,14 +58,6 @@ class Weighable(Protocol):
 
     def room(self, offer: Offer) -> tuple[int, ...]:
         """Those limits."""
-
-
-def posts_of(placement: Placement) -> Iterator[Post]:
-    return (post for lane in placement for stage in lane.stages for post in stage)
-
-
-def nodes_of(placement: Placement) -> list[Node]:
-    return list(dict.fromkeys(post.node for post in posts_of(placement)))
 
 
 def seating_of(placement: Placement) -> Seating:

@@ -10,8 +10,8 @@ from loadstone.cluster.driver.crew import Crew
 from loadstone.cluster.driver.watch import Exhausted
 from loadstone.cluster.hosts import Node
 from loadstone.cluster.lanes import Unavailable, WorkerLost
-from loadstone.cluster.placement import Placement, Usage
-from loadstone.cluster.placing.placer import Offer, nodes_of
+from loadstone.cluster.placement import Placement, Usage, nodes_of
+from loadstone.cluster.placing.placer import Offer
 from loadstone.cluster.upkeep.bulletin import Bulletin, Loss
 from loadstone.cluster.upkeep.roster import Roster
 from loadstone.cluster.upkeep.setbacks import Setbacks, Timing

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from loadstone.cluster.hosts import Chip
-from loadstone.cluster.placement import Placement, Post
+from loadstone.cluster.placement import Placement, posts_of
 from loadstone.model.regions import Region, routes
 from loadstone.model.spec import ModelSpec
 
@@ -34,10 +34,6 @@ class Wiring:
         stages = [*self.downstream, *([] if self.upstream is None else [self.upstream])]
         sums = {number: "sums" for number in self.ranks if number != self.number}
         return sums | dict.fromkeys(stages, "states") | dict.fromkeys(sources | self.customers, "pages")
-
-
-def posts_of(placement: Placement) -> list[Post]:
-    return [post for lane in placement for stage in lane.stages for post in stage]
 
 
 def wire(spec: ModelSpec, placement: Placement) -> list[Wiring]:

@@ -109,10 +109,8 @@ def fit_draft(draft: Draft, target: Audited, settings: EngineSettings) -> Fitted
         settings = replace(settings, memory_gb=memory_gb - taken / 1e9)
     context = needs.longest_context(cache, wanted)
     logger.info("The draft model takes up to %s, and guesses within a context of %d tokens.", size(taken), context)
-    own, relative_size = (
-        replace(own, max_model_len=context, kv_cache_memory_bytes=cache),
-        needs.weights / theirs.weights,
-    )
+    own = replace(own, max_model_len=context, kv_cache_memory_bytes=cache)
+    relative_size = needs.weights / theirs.weights
     return FittedDraft(
         model, own, needs.weights, needs.working + cache, relative_size, target.spec.vocab_size, settings
     )
