@@ -43,7 +43,7 @@ def test_batches_that_shrink_and_cross_pages(tmp_path, replays, name, kernels):
     folder = tiny.save_folder(tiny.network(family, **settings), tmp_path)
     prompts = [*PROMPTS, tiny.prompt(250)]
     params = [SamplingParams(seed=1, max_tokens=count, ignore_eos=True, logprobs=5) for count in (36, 3, 12, 6, 14)]
-    llm = load(folder, kernels, max_num_batched_tokens=512)
+    llm = load(folder, kernels, max_num_batched_tokens=128)
     assert_alike(answers(llm, prompts, params=params), answers(natively(folder), prompts, params=params))
     assert len(replays) > 15 and len(set(replays)) > 1
 

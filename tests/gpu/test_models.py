@@ -59,10 +59,15 @@ def test_every_family_gives_transformers_numbers(tmp_path, name, caplog):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "opt", "t5"])
+@pytest.mark.parametrize("family", ["qwen2", "opt", "t5", "qwen3_5_text", "gemma4_text"])
 def test_16_bit_types(tmp_path, family, dtype):
     net = tiny.network(family)
     assert tiny.worst_error(load(tiny.save_folder(net, tmp_path), dtype=dtype), net) < TOLERANCES[dtype]
+
+
+def test_a_gguf_whose_float_matrices_have_their_columns_in_another_order(tmp_path):
+    net = tiny.network("qwen3_5_text")
+    assert tiny.worst_error(load(tiny.save_gguf(net, tmp_path / "m.gguf")), net) < 2 * EXACT
 
 
 def test_a_gguf_that_mixes_types_in_triton(tmp_path, caplog, few_programs):
