@@ -92,8 +92,7 @@ def test_published_llama_3_scaling_is_recovered_from_its_divisors(tmp_path, fact
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("gpt_oss", {"attention_bias": False}, "attention_bias"),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 1]}, "no_rope_layers"),
-        ("starcoder2", {}, "sliding_window"),
-        ("starcoder2", {"sliding_window": None, "use_bias": False}, "use_bias"),
+        ("starcoder2", {"use_bias": False}, "use_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("gemma2", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("gemma3_text", {"layer_types": ["sliding_attention"] * 2}, "at least one layer without"),
@@ -119,6 +118,30 @@ def test_the_fix_for_a_window_gives_an_exact_model(tmp_path):
     path = converted(folder, tmp_path / "model.gguf", hf_overrides={"max_position_embeddings": 80})
     assert keys_of(path)["llama.context_length"] == 80
     assert tiny.worst_error(LLM(path, threads=1), net) < EXACT
+
+
+@pytest.mark.parametrize("window", [None, 24, 4096])
+def test_starcoder2s_window_is_always_stated(tmp_path, caplog, window):
+    net = tiny.network("starcoder2", sliding_window=window, max_position_embeddings=16384)
+    path = converted(tiny.save_folder(net, tmp_path / "model"), tmp_path / "model.gguf")
+    assert keys_of(path)["starcoder2.attention.sliding_window"] == (window or 0)
+    assert ("ignores StarCoder2's sliding window" in caplog.text) == bool(window)
+    assert tiny.worst_error(LLM(path, threads=1), net) < EXACT
+    assert reloaded(converted(path, tmp_path / "back")).config.sliding_window == window
+
+
+def test_a_starcoder2_gguf_without_a_window_has_the_published_one(tmp_path):
+    net = tiny.network("starcoder2", sliding_window=4096, max_position_embeddings=16384)
+    old = tiny.save_gguf(net, tmp_path / "old.gguf", metadata={"attention.sliding_window": None})
+    assert reloaded(converted(old, tmp_path / "back")).config.sliding_window == 4096
+    assert keys_of(converted(old, tmp_path / "new.gguf"))["starcoder2.attention.sliding_window"] == 4096
+
+
+def test_a_scale_given_as_a_whole_number_is_written_as_a_float(tmp_path):
+    scales = [f"granite.{name}" for name in ("logit_scale", "embedding_scale", "residual_scale", "attention.scale")]
+    old = tiny.save_gguf(tiny.network("granite"), tmp_path / "old.gguf")
+    fields = gguf.GGUFReader(converted(old, tmp_path / "new.gguf", hf_overrides=dict.fromkeys(scales, 2))).fields
+    assert {fields[key].types[0].name for key in scales} == {"FLOAT32"}
 
 
 def test_divisors_that_no_scaling_gives_are_refused(tmp_path):

@@ -17,7 +17,7 @@ _NUMBER_TYPES = {"B": 0, "b": 1, "I": 4, "i": 5, "f": 6, "?": 7, "Q": 10, "q": 1
 _TENSOR_TYPES = {name: type_id for type_id, (name, _) in GGUF_TYPES.items()}
 
 # llama.cpp insists on each key's type, and JSON does not tell 10000 from 10000.0.
-_FLOAT_KEY = re.compile(r"(epsilon|freq_base\w*|factor|softcapping|scale_linear|beta_\w+|scores|temp|_p|_repeat)$")
+_FLOAT_KEY = re.compile(r"(epsilon|freq_base\w*|factor|softcapping|scale(_linear)?|beta_\w+|scores|temp|_p|_repeat)$")
 
 
 def gguf_header(metadata: Mapping[str, Any], tensors: Sequence[Planned]) -> bytes:

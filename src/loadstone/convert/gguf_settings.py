@@ -52,6 +52,8 @@ def gguf_settings(original: Original, family: Family) -> tuple[dict[str, Any], d
         values |= _gemma4(spec, turning.sliding_layers)
     elif name == "phi3":  # llama.cpp once required the key.
         values["sliding_window"] = 0
+    elif name == "starcoder2":  # For Loadstone alone, which without the key assumes the published models' window.
+        values["sliding_window"] = windows(spec)[0] or 0
     elif name == "gptneox":
         values["use_parallel_residual"] = spec.layers[0][-1].beside
     if any(recurrent := recurrent_layers(spec)):

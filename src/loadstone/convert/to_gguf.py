@@ -32,6 +32,11 @@ _NOT_LLAMA_CPPS = re.compile(
     r"|qwen35(moe)?\.(vision.*|image_token_id|(rope\.)?mrope_.*|ssm\.v_head_reordered)"
     r"|[^.]+\.nextn_predict_layers"
 )
+# The old ones may count layers that are left out, be in Ollama's form, or leave a window unsaid.
+_WRITTEN_ANEW = re.compile(
+    r"qwen35(moe)?\.(attention\.(recurrent_layers|head_count_kv)|rope\.dimension_sections)"
+    r"|starcoder2\.attention\.sliding_window"
+)
 _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
     k: k for k in ("top_k", "top_p", "min_p")
 }
@@ -85,6 +90,13 @@ def _warn_of_llama_cpps_ways(original: Original, settings: Mapping[str, Any], te
             "llama.cpp rounds the ends of YaRN's ramp, as it does for every gpt-oss, "
             "so its probabilities differ a little from the original's. Loadstone's do not."
         )
+    if window := settings.get("starcoder2.attention.sliding_window"):
+        logger.warning(
+            "llama.cpp ignores StarCoder2's sliding window, so beyond %d tokens its answers differ from the "
+            "original's. Run it with -c %d or less. Loadstone applies the window.",
+            window,
+            window,
+        )
     if length := spec.long_after:
         logger.warning(
             "llama.cpp picks LongRoPE's factors by the size of its context, not by the length of the text. "
@@ -110,10 +122,7 @@ def _kept_settings(original: Original, mix: str | None) -> tuple[dict[str, Any],
         for problem in refusal.problems:
             logger.warning("%s The setting is kept, for Loadstone alone.", problem.cause)
     kept = (obeyed if original.family == "gemma3" else {}) | kept
-    # These may count layers that are left out, or be in Ollama's form.
-    anew = ("attention.recurrent_layers", "attention.head_count_kv", "rope.dimension_sections")
-    if original.family.startswith("qwen35"):
-        kept |= {key: obeyed[key] for name in anew if (key := f"{original.family}.{name}") in obeyed}
+    kept |= {key: value for key, value in obeyed.items() if _WRITTEN_ANEW.fullmatch(key)}
     return kept | {f"{original.family}.block_count": sizes(original.spec)["num_hidden_layers"]}, {}
 
 
