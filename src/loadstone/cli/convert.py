@@ -4,13 +4,13 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from loadstone.checkpoint.quantising.mixes import MIXES
 from loadstone.cli.command import Command, Flag, Operand, given_among
 from loadstone.cli.console import loading_progress, note, show_log
 from loadstone.cli.engine_flags import ENGINE_SECTIONS, engine_settings
 from loadstone.cli.flags import parse
 from loadstone.cli.values import byte_count
 from loadstone.convert import ConvertSettings, convert
-from loadstone.convert.mixes import MIXES
 
 _OUTPUT_FLAGS = [
     Flag("--type", "TYPE", f"one of {', '.join(MIXES)} (default: the one that ends OUT's name, or else as stored)"),
