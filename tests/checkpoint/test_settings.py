@@ -3,7 +3,7 @@ import copy
 import pytest
 import transformers
 
-from loadstone.checkpoint.settings import override_config
+from loadstone.checkpoint.overrides import override_config
 
 LINEAR, OTHER = {"rope_type": "linear", "factor": 8.0}, {"rope_type": "linear", "factor": 2.0}
 PLAIN = {"rope_type": "default"}

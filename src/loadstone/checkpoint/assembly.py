@@ -7,12 +7,13 @@ from loadstone.checkpoint.adapter_folder import BASE_KEY, open_adapter
 from loadstone.checkpoint.checkpoint import Checkpoint
 from loadstone.checkpoint.choice import choose, choose_for_tokenizer, log_what_is_left
 from loadstone.checkpoint.folder import Folder
+from loadstone.checkpoint.generation import generation_in_config, generation_in_gguf
 from loadstone.checkpoint.json_file import read_json
 from loadstone.checkpoint.messages import Faults, printable, refusal
 from loadstone.checkpoint.names import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BESIDE_WEIGHTS, CONFIG, GENERATION_CONFIG
 from loadstone.checkpoint.options import Choice, everything
+from loadstone.checkpoint.overrides import override_config, override_gguf
 from loadstone.checkpoint.request import Request
-from loadstone.checkpoint.settings import generation_in_config, generation_in_gguf, override_config, override_gguf
 from loadstone.checkpoint.shards import read_parts, read_shards
 from loadstone.checkpoint.weight_set import NO_WEIGHTS, WeightSet
 from loadstone.errors import CheckpointError

@@ -27,9 +27,9 @@ MAX_NAME_BYTES = 512
 MAX_NESTING = 4
 MAX_DIMENSIONS = 4
 
-_DEFAULT_ALIGNMENT = 32
-_STRING, _ARRAY = 8, 9
-_NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+DEFAULT_ALIGNMENT = 32
+STRING, ARRAY = 8, 9
+NUMBER_FORMATS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _CONVERT_AGAIN = "Download a current GGUF of this model, or load its Hugging Face folder."
 
 _Decode = Callable[[], Any]
@@ -55,7 +55,7 @@ def _check_limit(count: int, limit: int, what: str) -> None:
 
 
 class _Header(Header):
-    _alignment = _DEFAULT_ALIGNMENT
+    _alignment = DEFAULT_ALIGNMENT
     _arrays = _array_items = _strings = 0
 
     def signature(self) -> None:
@@ -78,7 +78,7 @@ class _Header(Header):
             (type_id,) = self.numbers("I")
             metadata[key] = self.value(type_id)
             if key == "general.alignment":
-                alignment = metadata[key]() if type_id in _NUMBER_FORMATS else None
+                alignment = metadata[key]() if type_id in NUMBER_FORMATS else None
                 if type(alignment) is not int or alignment <= 0 or alignment.bit_count() != 1:
                     raise DamagedFile("has a general.alignment that is not a power of two")
                 self._alignment = alignment
@@ -117,16 +117,16 @@ class _Header(Header):
         return lambda: decode()[0]
 
     def values(self, type_id: int, count: int, depth: int) -> _Decode:
-        if type_id == _STRING:
+        if type_id == STRING:
             self._strings += count
             _check_limit(self._strings, MAX_STRINGS, "strings")
             return pass_strings(self, count)
-        if type_id == _ARRAY:
+        if type_id == ARRAY:
             arrays = [self.array(depth + 1) for _ in range(count)]
             return lambda: [decode() for decode in arrays]
-        if type_id not in _NUMBER_FORMATS:
+        if type_id not in NUMBER_FORMATS:
             raise DamagedFile(f"has metadata of the unknown type {type_id}")
-        layout = f"<{count}{_NUMBER_FORMATS[type_id]}"
+        layout = f"<{count}{NUMBER_FORMATS[type_id]}"
         start = self.skip(struct.calcsize(layout))
         return lambda: list(struct.unpack_from(layout, self.content, start))
 

@@ -19,7 +19,7 @@ from loadstone.checkpoint.hub_failures import HUB_FAILURES, HubFailure, explain,
 from loadstone.checkpoint.hub_ranges import RemoteFile
 from loadstone.checkpoint.hub_snapshot import Snapshot
 from loadstone.checkpoint.messages import listing, printable, refusal
-from loadstone.checkpoint.names import BESIDE_WEIGHTS, TEMPLATE_FOLDER
+from loadstone.checkpoint.names import BESIDE_WEIGHTS, TEMPLATE_FOLDER, is_gguf_name
 from loadstone.checkpoint.request import Request
 from loadstone.checkpoint.stores import ollama_advice
 from loadstone.errors import CheckpointError, Problem
@@ -117,7 +117,7 @@ class _Repository(Folder):
         request = self._request
         templates = [f"{TEMPLATE_FOLDER}/{name}" for name in sorted(self.inside(TEMPLATE_FOLDER).files)]
         beside = [] if alone else [*(name for name in BESIDE_WEIGHTS if name in self.files), *templates]
-        if request.weights and not request.headers_only and weights and weights[0].lower().endswith(".gguf"):
+        if request.weights and not request.headers_only and weights and is_gguf_name(weights[0]):
             self._approve_gguf(weights[0])
         if request.headers_only:
             # The revision is not recorded: offline, it must go on meaning a commit whose weights are here.

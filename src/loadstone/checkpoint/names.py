@@ -7,16 +7,15 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "merges.txt")
+TOKENIZER_FILES = (*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 TEMPLATE_FOLDER = "additional_chat_templates"
 QUANTISATION_FILES = ("quantize_config.json", "quant_config.json")
 """Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them."""
-BESIDE_WEIGHTS = (
-    *(CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *QUANTISATION_FILES),
-    *(*VOCABULARY_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *TEMPLATE_FILES),
-)
+BESIDE_WEIGHTS = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *QUANTISATION_FILES, *TOKENIZER_FILES, *TEMPLATE_FILES)
 """Every file that may be read with a folder's weights."""
 WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth")
+USUAL_SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 # A variant's index is model.safetensors.index.fp16.json.
 _INDEX = re.compile(r".*\.(safetensors|bin|pt|pth)\.index(\.\w+)?\.json", re.IGNORECASE)

@@ -11,6 +11,7 @@ from loadstone.checkpoint.names import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    USUAL_SAFETENSORS,
     cut_from,
     in_order,
     is_gguf_name,
@@ -22,7 +23,6 @@ from loadstone.errors import CheckpointError, Problem
 
 # save_pretrained deletes an earlier save's shards, but not its index or single file. So a whole index is the later.
 _USUAL = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin.index.json", "pytorch_model.bin")
-_USUAL_SAFETENSORS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PART_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
 
 
@@ -92,7 +92,7 @@ def _best(folder: Folder, model_name: str) -> list[WeightSet]:
 
 def _named_in_config(folder: Folder, model_name: str) -> list[str]:
     """transformers loads the safetensors file or index that transformers_weights names, whatever else is there."""
-    unusual = {name for name in folder.files if ".safetensors" in name and not _USUAL_SAFETENSORS.fullmatch(name)}
+    unusual = {name for name in folder.files if ".safetensors" in name and not USUAL_SAFETENSORS.fullmatch(name)}
     if unusual and CONFIG in folder.files:
         with suppress(CheckpointError):  # It is reported when the settings are read.
             named = read_json(folder.fetch(CONFIG), model_name).get("transformers_weights")

@@ -17,8 +17,21 @@ Strides = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
-class _Rows(Tensor):
+class OtherRows(Tensor):
+    """Rows of `source`, whose columns stay as they are."""
+
     source: Tensor
+
+    def column_order(self) -> NDArray[np.int32] | None:
+        return self.source.column_order()
+
+    @property
+    def may_be_reordered(self) -> bool:
+        return self.source.may_be_reordered
+
+
+@dataclass(frozen=True)
+class _Rows(OtherRows):
     first: int
 
     @property
@@ -32,13 +45,6 @@ class _Rows(Tensor):
 
     def stored_rows(self, start: int, stop: int) -> NDArray[np.uint8]:
         return self.source.stored_rows(self.first + start, self.first + stop)
-
-    def column_order(self) -> NDArray[np.int32] | None:
-        return self.source.column_order()
-
-    @property
-    def may_be_reordered(self) -> bool:
-        return self.source.may_be_reordered
 
     def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
         return self.source.float_rows(self.first + start, self.first + stop)
@@ -56,8 +62,7 @@ class Recoded(Tensor):
 
 
 @dataclass(frozen=True)
-class _Picked(Tensor):
-    source: Tensor
+class _Picked(OtherRows):
     first: int
     strides: Strides
 
@@ -66,13 +71,6 @@ class _Picked(Tensor):
         if isinstance(self.source, Recoded):
             return self.source.recoded_rows(lowest, end, chosen)
         return self.source.stored_rows(lowest, end)[chosen]
-
-    def column_order(self) -> NDArray[np.int32] | None:
-        return self.source.column_order()
-
-    @property
-    def may_be_reordered(self) -> bool:
-        return self.source.may_be_reordered
 
     def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
         lowest, end, chosen = self._span(start, stop)

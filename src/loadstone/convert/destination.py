@@ -2,7 +2,6 @@
 
 import errno
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -11,14 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadstone.checkpoint.messages import listing, printable
+from loadstone.checkpoint.names import (
+    CONFIG,
+    GENERATION_CONFIG,
+    TEMPLATE_FILES,
+    TEMPLATE_FOLDER,
+    TOKENIZER_FILES,
+    USUAL_SAFETENSORS,
+)
 from loadstone.convert.errors import OutputError
 
-_CONFIG = "config.json"
-_MODEL_FILE = re.compile(
-    r"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
-    r"|tokenizer(\.json|\.model|_config\.json)|special_tokens_map\.json|added_tokens\.json|vocab\.json|merges\.txt"
-    r"|spiece\.model|chat_template\.(jinja|json)|additional_chat_templates"
-)
+_BESIDE_SHARDS = {CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES, TEMPLATE_FOLDER}
 _ELSEWHERE = "Choose another name for the output."
 
 
@@ -51,7 +53,8 @@ class Destination:
                 kind = "folder" if self.is_folder else "regular file"
                 raise OutputError(f"{self._shown} exists, and is not a {kind}. {_ELSEWHERE}")
             held = sorted(entry.name for entry in self._entries()) if self.is_folder else [self.path.name]
-            if self.is_folder and (others := [name for name in held if not _MODEL_FILE.fullmatch(name)]):
+            others = [name for name in held if name not in _BESIDE_SHARDS and not USUAL_SAFETENSORS.fullmatch(name)]
+            if self.is_folder and others:
                 raise OutputError(
                     f"{self._shown} holds files that are not a conversion's ({listing(others, 3)}), "
                     "so it is not overwritten. Choose a new or empty folder."
@@ -86,8 +89,8 @@ class Destination:
 
     def _fill(self, new: Path, discarded: Path) -> None:
         """config.json leaves first and arrives last, so a mixture of two models never loads."""
-        moves = [(path, discarded / path.name) for path in sorted(self._entries(), key=lambda p: p.name != _CONFIG)]
-        moves += [(path, self.path / path.name) for path in sorted(new.iterdir(), key=lambda p: p.name == _CONFIG)]
+        moves = [(path, discarded / path.name) for path in sorted(self._entries(), key=lambda p: p.name != CONFIG)]
+        moves += [(path, self.path / path.name) for path in sorted(new.iterdir(), key=lambda p: p.name == CONFIG)]
         try:
             for source, target in moves:
                 source.rename(target)

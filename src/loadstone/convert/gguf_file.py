@@ -8,12 +8,13 @@ from typing import Any
 
 from loadstone.checkpoint import printable
 from loadstone.checkpoint.encodings import GGUF_TYPES
+from loadstone.checkpoint.generation import GGUF_SAMPLING
+from loadstone.checkpoint.gguf import ARRAY, DEFAULT_ALIGNMENT, MAGIC, NUMBER_FORMATS, STRING
 from loadstone.convert.errors import unconvertible
 from loadstone.convert.stream import Planned, Stream
 
-_VERSION, _ALIGNMENT = 3, 32
-_STRING, _ARRAY = 8, 9
-_NUMBER_TYPES = {"B": 0, "b": 1, "I": 4, "i": 5, "f": 6, "?": 7, "Q": 10, "q": 11, "d": 12}
+_VERSION = 3
+_NUMBER_TYPES = {code: type_id for type_id, code in NUMBER_FORMATS.items()}
 _TENSOR_TYPES = {name: type_id for type_id, (name, _) in GGUF_TYPES.items()}
 
 # llama.cpp insists on each key's type, and JSON does not tell 10000 from 10000.0.
@@ -21,7 +22,7 @@ _FLOAT_KEY = re.compile(r"(epsilon|freq_base\w*|factor|softcapping|scale(_linear
 
 
 def gguf_header(metadata: Mapping[str, Any], tensors: Sequence[Planned]) -> bytes:
-    parts = [b"GGUF", struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
+    parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(tensors), len(metadata))]
     for key, value in metadata.items():
         parts += [_string(key), *_value(key, value)]
     offset = 0
@@ -43,7 +44,7 @@ def write_gguf(header: bytes, tensors: Sequence[Planned], path: Path, stream: St
 
 
 def _padding(nbytes: int) -> bytes:
-    return bytes(-nbytes % _ALIGNMENT)
+    return bytes(-nbytes % DEFAULT_ALIGNMENT)
 
 
 def _string(text: str) -> bytes:
@@ -55,10 +56,10 @@ def _value(key: str, value: Any) -> Iterator[bytes]:
     is_array = isinstance(value, list)
     items = value if is_array else [value]
     if all(isinstance(item, str) for item in items):
-        type_id, packed = _STRING, b"".join(map(_string, items))
+        type_id, packed = STRING, b"".join(map(_string, items))
     else:
-        type_id, packed = _numbers(key, items, signed=is_array or key.startswith("general.sampling."))
-    yield struct.pack("<IIQ", _ARRAY, type_id, len(items)) if is_array else struct.pack("<I", type_id)
+        type_id, packed = _numbers(key, items, signed=is_array or key.startswith(GGUF_SAMPLING))
+    yield struct.pack("<IIQ", ARRAY, type_id, len(items)) if is_array else struct.pack("<I", type_id)
     yield packed
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from loadstone.checkpoint.overrides import ROTARY_BESIDE_SCALING, ROTARY_KEYS
 from loadstone.convert.hf_settings import CLASSES, SINCE_TRANSFORMERS_5
 from loadstone.convert.original import Original
 from loadstone.convert.translation import config_of, family_of, sketch
@@ -16,8 +17,6 @@ _OF_THE_FILES = (
     *("quantization_config", "compression_config", "auto_map", "_name_or_path", "transformers_weights"),
     *("_attn_implementation", "attn_implementation"),
 )
-_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
-_ROTARY = ("rope_parameters", "rope_scaling", "rope_local_base_freq", *_BESIDE_SCALING)
 _FLOATS = ("rms_norm_eps", "layer_norm_epsilon", "attn_logit_softcapping", "final_logit_softcapping")
 
 
@@ -31,12 +30,12 @@ def kept_config(original: Original) -> dict[str, Any]:
     # A saved model may have been a base model, or a class of a trainer's.
     settings["architectures"] = [CLASSES[settings["model_type"]]]
     if settings.get("rope_parameters") and "rope_parameters" in read.keys_read:
-        others = {key: value for key, value in settings.items() if key not in map(read.key, _ROTARY)}
+        others = {key: value for key, value in settings.items() if key not in map(read.key, ROTARY_KEYS)}
         settings = others | _rotary(family, read)
 
     def is_unset(key: str) -> bool:
         """transformers refuses most nulls, so one stays only where it switches a default off."""
-        return settings[key] is None and (key in _ROTARY or (key in read.keys_read and silent.raw(key) is None))
+        return settings[key] is None and (key in ROTARY_KEYS or (key in read.keys_read and silent.raw(key) is None))
 
     settings = {key: value for key, value in settings.items() if key not in _OF_THE_FILES and not is_unset(key)}
     return settings | _corrected(settings, original)
@@ -48,9 +47,9 @@ def _rotary(family: Family, config: Config) -> dict[str, Any]:
     values = _named(full)
     if family.gguf_architecture in SINCE_TRANSFORMERS_5 or (local and local.kind):  # The older cannot scale those.
         return {"rope_parameters": {"full_attention": values, "sliding_attention": _named(local)} if local else values}
-    keys = {config.key(key): values[key] for key in _BESIDE_SCALING if key in values}
+    keys = {config.key(key): values[key] for key in ROTARY_BESIDE_SCALING if key in values}
     if full.kind or family.model_type == "gpt_oss":  # Its default is YaRN.
-        keys["rope_scaling"] = {key: value for key, value in values.items() if key not in _BESIDE_SCALING}
+        keys["rope_scaling"] = {key: value for key, value in values.items() if key not in ROTARY_BESIDE_SCALING}
     return keys | ({"rope_local_base_freq": local.values.get("rope_theta")} if local else {})
 
 

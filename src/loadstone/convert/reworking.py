@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.quantising.encode import FLOATS
-from loadstone.checkpoint.views import Strides, computed, indices, part, transposed
+from loadstone.checkpoint.views import OtherRows, Strides, computed, indices, part, transposed
 
 
 def with_pairs_moved(tensor: Tensor, head_size: int, pairs: int, adjacent: bool) -> Tensor:
@@ -17,12 +17,11 @@ def with_pairs_moved(tensor: Tensor, head_size: int, pairs: int, adjacent: bool)
     order[: 2 * pairs] = np.arange(2 * pairs).reshape((2, pairs) if adjacent else (pairs, 2)).T.ravel()
     if len(tensor.shape) == 1:
         return computed(tensor.name, tensor.shape, lambda: tensor.to_float32().reshape(-1, head_size)[:, order])
-    return _Reordered(tensor.name, tensor.shape, tensor.encoding, tensor.nbytes, tensor, tuple(order.tolist()))
+    return _RowsMoved(tensor.name, tensor.shape, tensor.encoding, tensor.nbytes, tensor, tuple(order.tolist()))
 
 
 @dataclass(frozen=True)
-class _Reordered(Tensor):
-    source: Tensor
+class _RowsMoved(OtherRows):
     order: tuple[int, ...]
     """Of the rows within each head."""
 
@@ -33,9 +32,6 @@ class _Reordered(Tensor):
     def float_rows(self, start: int, stop: int) -> NDArray[np.float32]:
         first, last, rows = self._heads_around(start, stop)
         return self.source.float_rows(first, last)[rows]
-
-    def column_order(self) -> NDArray[np.int32] | None:
-        return self.source.column_order()
 
     def _heads_around(self, start: int, stop: int) -> tuple[int, int, NDArray[np.int64]]:
         size = len(self.order)

@@ -8,6 +8,7 @@ from typing import Any
 
 from loadstone.checkpoint import Tensor
 from loadstone.checkpoint.encodings import GGUF_TYPES
+from loadstone.checkpoint.generation import GGUF_SAMPLING, GGUF_SAMPLING_RENAMED
 from loadstone.checkpoint.messages import listing
 from loadstone.checkpoint.quantising.mixes import MIXES, Proportions, is_kept_whole, mixed_encodings
 from loadstone.convert.errors import Unconvertible, unconvertible
@@ -37,9 +38,7 @@ _WRITTEN_ANEW = re.compile(
     r"qwen35(moe)?\.(attention\.(recurrent_layers|head_count_kv)|rope\.dimension_sections)"
     r"|starcoder2\.attention\.sliding_window"
 )
-_SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
-    k: k for k in ("top_k", "top_p", "min_p")
-}
+_SAMPLING = {name: key for key, name in GGUF_SAMPLING_RENAMED.items()} | {k: k for k in ("top_k", "top_p", "min_p")}
 _ANY_BIAS = r"blk\.\d+\.(attn_(q|k|v|output)|ffn_(gate|up|down))\.bias"
 _OPTIONAL_BIASES = {"llama": _ANY_BIAS, "granite": _ANY_BIAS, "glm4": r"blk\.\d+\.attn_[qkv]\.bias"}
 _NEED_A_HEAD = ("gpt-oss", "gptneox", "olmo2", "qwen2moe")
@@ -139,7 +138,7 @@ def _new_settings(original: Original) -> tuple[dict[str, Any], dict[str, Tensor]
 def _sampling(defaults: Mapping[str, Any]) -> dict[str, Any]:
     if lost := defaults.keys() - _SAMPLING.keys():
         logger.warning("GGUF has no place for the model's default for %s.", listing(sorted(lost)))
-    return {f"general.sampling.{key}": defaults[name] for name, key in _SAMPLING.items() if name in defaults}
+    return {GGUF_SAMPLING + key: defaults[name] for name, key in _SAMPLING.items() if name in defaults}
 
 
 def _telling_tensors(original: Original, architecture: str) -> dict[str, Tensor]:

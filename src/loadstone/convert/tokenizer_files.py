@@ -1,5 +1,6 @@
 """A folder's tokenizer files and chat templates: copied, or made from a GGUF's metadata."""
 
+import codecs
 import json
 import re
 from collections.abc import Mapping
@@ -10,15 +11,12 @@ import tokenizers
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from loadstone.checkpoint import Checkpoint, printable, read_json
+from loadstone.checkpoint.names import TEMPLATE_FOLDER, TOKENIZER_FILES
 from loadstone.convert.errors import unconvertible
 from loadstone.text.hf_classes import class_of
 from loadstone.text.spelling import SPACE_MARK, byte_level_bytes
 from loadstone.text.vocabulary import Vocabulary
 
-TOKENIZER_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("tokenizer.model", "spiece.model", "vocab.json", "merges.txt"),
-)
 _GENERAL_CLASS = "PreTrainedTokenizerFast"
 """It takes tokenizer.json as it is. A family's own class puts its usual rules in place of the file's."""
 
@@ -30,10 +28,8 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 def copy_tokenizer(source: Checkpoint, vocabulary: Vocabulary, model_type: str, folder: Path) -> None:
     for name in TOKENIZER_FILES:
         if (source.path / name).is_file():
-            content = (source.path / name).read_bytes()
-            if not name.endswith(".model"):  # transformers reads only UTF-8, and that without a byte order mark.
-                content = content.decode(json.detect_encoding(content), "replace").encode()
-            (folder / name).write_bytes(content)
+            # transformers cannot read past a byte order mark.
+            (folder / name).write_bytes((source.path / name).read_bytes().removeprefix(codecs.BOM_UTF8))
     path = folder / "tokenizer_config.json"
     config = read_json(path, source.name) if path.exists() else {}
     # What the old family implied must be stated beside another, and a class whose code is not copied must go.
@@ -105,6 +101,6 @@ def write_templates(templates: Mapping[str, str], folder: Path) -> None:
                 f'The chat template "{printable(name)}" has a name that no file can have.',
                 "Rename it, or give the one template that you need with --chat-template.",
             )
-        path = folder / ("chat_template.jinja" if name == "default" else f"additional_chat_templates/{name}.jinja")
+        path = folder / ("chat_template.jinja" if name == "default" else f"{TEMPLATE_FOLDER}/{name}.jinja")
         path.parent.mkdir(exist_ok=True)
         path.write_text(text, encoding="utf-8", errors="replace")

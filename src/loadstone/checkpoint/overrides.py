@@ -1,4 +1,4 @@
-"""A checkpoint's settings with the user's overrides, and its own defaults for generation."""
+"""Lays the user's overrides over a checkpoint's settings."""
 
 import difflib
 from collections.abc import Mapping
@@ -7,32 +7,9 @@ from typing import Any
 from loadstone.checkpoint.messages import printable
 from loadstone.errors import CheckpointError, Problem
 
-# Those of transformers' GenerationConfig that decide which token comes next, or when to stop.
-GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "stop_strings"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
-    *("repetition_penalty", "no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
-)
-
-_ROTARY_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
+ROTARY_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor")
 _FULL, _SLIDING, _SLIDING_BASE = "full_attention", "sliding_attention", "rope_local_base_freq"
-_ROTARY_KEYS = ("rope_parameters", "rope_scaling", _SLIDING_BASE, *_ROTARY_BESIDE_SCALING)
-_GGUF_SAMPLING = "general.sampling."
-_GGUF_SAMPLING_RENAMED = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-
-
-def generation_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What stands in for generation_config.json. As in transformers, a wrapped text model fills the gaps."""
-    wrapped = (config.get(key) for key in ("decoder", "generator", "text_config"))
-    inner = next((part for part in wrapped if part and isinstance(part, dict)), {})
-    return {key: part[key] for part in (inner, config) for key in GENERATION_KEYS if part.get(key) is not None}
-
-
-def generation_in_gguf(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    sampling = {key.removeprefix(_GGUF_SAMPLING): metadata[key] for key in metadata if key.startswith(_GGUF_SAMPLING)}
-    return {_GGUF_SAMPLING_RENAMED.get(key, key): value for key, value in sampling.items()}
+ROTARY_KEYS = ("rope_parameters", "rope_scaling", _SLIDING_BASE, *ROTARY_BESIDE_SCALING)
 
 
 def override_config(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,7 +25,7 @@ def override_config(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
 def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Rotary settings have two spellings, and an override in either must win over both."""
     merged = {**config, **overrides}
-    if overrides.keys().isdisjoint(_ROTARY_KEYS):
+    if overrides.keys().isdisjoint(ROTARY_KEYS):
         return merged
     if not (keyed := _by_layer_type(config) | _by_layer_type(overrides)):
         return merged | {"rope_parameters": None, **_older_rotary(config), **_older_rotary(overrides)}
@@ -59,7 +36,7 @@ def _overridden(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
         # What is no object is passed on, for the family to refuse.
         is_object = isinstance(scaling, Mapping)
         keyed[kind] = {"rope_type": scaling.get("type", "default"), **scaling, **given} if is_object else scaling
-    return {key: value for key, value in merged.items() if key not in _ROTARY_KEYS} | {"rope_parameters": keyed}
+    return {key: value for key, value in merged.items() if key not in ROTARY_KEYS} | {"rope_parameters": keyed}
 
 
 def _by_layer_type(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,7 +48,7 @@ def _by_layer_type(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _seen_by(kind: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The rotary settings of one type of layer. Those that name no type are the full layers'."""
     keyed = _by_layer_type(settings)
-    seen = {key: settings[key] for key in _ROTARY_KEYS if key in settings and kind == _FULL}
+    seen = {key: settings[key] for key in ROTARY_KEYS if key in settings and kind == _FULL}
     if kind == _SLIDING and _SLIDING_BASE in settings:
         seen["rope_theta"] = settings[_SLIDING_BASE]
     if keyed:
@@ -85,13 +62,13 @@ def _older_rotary(settings: Mapping[str, Any]) -> dict[str, Any]:
     scaling_key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     for part in (settings.get("rope_parameters"), settings, settings.get(scaling_key)):
         if isinstance(part, Mapping):
-            older |= {key: part[key] for key in _ROTARY_BESIDE_SCALING if part.get(key) is not None}
+            older |= {key: part[key] for key in ROTARY_BESIDE_SCALING if part.get(key) is not None}
     if "rope_scaling" in settings or "rope_parameters" in settings:
         scaling = settings.get(scaling_key)
         if isinstance(scaling, Mapping):
-            scaling = {key: value for key, value in scaling.items() if key not in _ROTARY_BESIDE_SCALING}
+            scaling = {key: value for key, value in scaling.items() if key not in ROTARY_BESIDE_SCALING}
         older["rope_scaling"] = scaling
-    return {key: None for key in _ROTARY_BESIDE_SCALING if key in settings} | older
+    return {key: None for key in ROTARY_BESIDE_SCALING if key in settings} | older
 
 
 def override_gguf(metadata: Mapping[str, Any], overrides: Mapping[str, Any], model_name: str) -> dict[str, Any]:
