@@ -56,6 +56,8 @@ SAFETENSORS_TYPES = {
     **dict.fromkeys(["U64", "I64", "F64", "C64"], Block(1, 8)),
 }
 
+FLOATS = ("F32", "F16", "BF16")
+
 GROUPS = (16, 32, 64, 128)
 WIDTHS = (2, 3, 4, 8)
 SCALE_TYPES = {"F16": 2, "BF16": 2, "F32": 4}

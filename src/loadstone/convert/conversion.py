@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadstone.checkpoint import printable
-from loadstone.checkpoint.quantising.encode import FLOATS
+from loadstone.checkpoint.encodings import FLOATS
 from loadstone.checkpoint.quantising.mixes import MIXES, SHORT_NAMES
 from loadstone.convert.destination import Destination
 from loadstone.convert.errors import ConversionError, OutputError, Unconvertible

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loadstone.checkpoint import Tensor
-from loadstone.checkpoint.quantising.encode import FLOATS
+from loadstone.checkpoint.encodings import FLOATS
 from loadstone.checkpoint.views import OtherRows, Strides, computed, indices, part, transposed
 
 

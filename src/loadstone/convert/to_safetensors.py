@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from loadstone.checkpoint import Tensor, open_checkpoint, printable
-from loadstone.checkpoint.quantising.encode import FLOATS
+from loadstone.checkpoint.encodings import FLOATS
 from loadstone.convert.errors import unconvertible
 from loadstone.convert.hf_settings import SINCE_TRANSFORMERS_5, hf_settings
 from loadstone.convert.kept_config import TOKEN_IDS, kept_config

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from loadstone.checkpoint import Checkpoint, Tensor, printable
-from loadstone.checkpoint.quantising.encode import FLOATS
+from loadstone.checkpoint.encodings import FLOATS
 from loadstone.checkpoint.quantising.mixes import MIXES, SHORT_NAMES
 from loadstone.checkpoint.views import unadapted
 from loadstone.engine.capacity import size

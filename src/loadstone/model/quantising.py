@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from loadstone.checkpoint import Tensor
-from loadstone.checkpoint.encodings import BLOCKS
-from loadstone.checkpoint.quantising.encode import FLOATS
+from loadstone.checkpoint.encodings import BLOCKS, FLOATS
 from loadstone.checkpoint.quantising.mixes import Proportions, mixed_encodings
 from loadstone.checkpoint.quantising.tensor import quantised
 from loadstone.checkpoint.views import Adapted, adapted, unadapted

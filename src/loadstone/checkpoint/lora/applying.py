@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from loadstone.checkpoint.checkpoint import Adapter
+from loadstone.checkpoint.encodings import FLOATS
 from loadstone.checkpoint.lora import factors
 from loadstone.checkpoint.lora.contents import Canonical, Contents, Module
 from loadstone.checkpoint.lora.patterns import BadPattern
@@ -21,7 +22,7 @@ _WRONG_CONFIG = "Use the adapter_config.json that was saved with these tensors, 
 _UNKNOWN = ("cannot be placed in the base model", f"{_WRONG_BASE} If it is: {MERGE}")
 _UNCALLED_FOR = ("would be ignored under the settings in adapter_config.json", _WRONG_CONFIG)
 _MISSING = ("should be there under the settings in adapter_config.json, but cannot be found", _WRONG_CONFIG)
-_NOT_FLOATS = (f"must be stored as one of {', '.join(factors.FLOATS)}", "Save the adapter in one of those types.")
+_NOT_FLOATS = (f"must be stored as one of {', '.join(FLOATS)}", "Save the adapter in one of those types.")
 _NO_BIAS = ("would add a bias (lora_bias) to a layer that has none", "Run it with PEFT, or train it without lora_bias.")
 _DORA = ("would apply DoRA (use_dora) to an embedding, a quantised matrix or a GGUF, which is not implemented", MERGE)
 
@@ -132,7 +133,7 @@ class _Overlay:
         if not (weight and shapes and len(fitting) == len(shapes) == len(found)):
             return
         scale, bias = self._targets.scale(module.spelling), self._tensors.get(f"{name}.bias")
-        if factors.MAGNITUDE in found and (factors.is_embedding(name) or weight.encoding not in factors.FLOATS):
+        if factors.MAGNITUDE in found and (factors.is_embedding(name) or weight.encoding not in FLOATS):
             self.faults[_DORA].append(found[factors.MAGNITUDE].name)
         elif factors.BIAS in found and (bias is None or bias.shape != shapes[factors.BIAS]):
             self.faults[_NO_BIAS].append(found[factors.BIAS].name)
@@ -145,9 +146,9 @@ class _Overlay:
         if tensor.shape != shape:
             fault = f"should have the shape {list(shape)} to fit the base and the rank, not {list(tensor.shape)}"
             self.faults[fault, f"{_WRONG_BASE} Check r and rank_pattern too."].append(tensor.name)
-        elif tensor.encoding not in factors.FLOATS:
+        elif tensor.encoding not in FLOATS:
             self.faults[_NOT_FLOATS].append(tensor.name)
-        return tensor.shape == shape and tensor.encoding in factors.FLOATS
+        return tensor.shape == shape and tensor.encoding in FLOATS
 
     def _tied_to(self, key: str) -> list[str]:
         source = self._ties.get(key, key)

@@ -8,7 +8,6 @@ import numpy as np
 from loadstone.checkpoint import views
 from loadstone.checkpoint.tensor import Tensor
 
-FLOATS = ("F32", "F16", "BF16")
 MAGNITUDE, BIAS = "lora_magnitude_vector", "lora_B.bias"
 
 # GPT-2's Conv1D layers, which keep their weights as (inputs, outputs).

@@ -7,8 +7,6 @@ from loadstone.checkpoint.encodings import BLOCKS
 from loadstone.checkpoint.messages import printable
 from loadstone.checkpoint.tensor import Tensor
 
-FLOATS = ("F32", "F16", "BF16")
-
 
 class OutOfRange(Exception):
     def __init__(self, tensor: Tensor, value: float, encoding: str) -> None:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from loadstone.checkpoint.encodings import BLOCKS
-from loadstone.checkpoint.quantising.encode import FLOATS
+from loadstone.checkpoint.encodings import BLOCKS, FLOATS
 
 _Choice = Callable[[int, int], str | None]
 """Given a matrix's place among those of its role, and their number: its type, or None for the mix's own."""
