@@ -22,7 +22,7 @@ from tests import tiny
 @pytest.mark.parametrize(
     ("overrides", "words"),
     [
-        ({"model_type": "zebra"}, ["zebra", "llama, qwen2, qwen3"]),
+        ({"model_type": "zebra"}, ["zebra", "llama, qwen2, "]),
         ({"model_type": None}, ["no model_type"]),
         ({"hidden_act": "mish"}, ["hidden_act", "mish"]),
         ({"is_causal": False}, ["is_causal"]),

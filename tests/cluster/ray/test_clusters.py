@@ -1,5 +1,7 @@
 """Real Ray on several hosts."""
 
+from dataclasses import replace
+
 import pytest
 
 from loadstone.cluster.lanes import WorkerLost
@@ -44,7 +46,7 @@ def test_three_nodes_contact_only_each_other_and_take_guests(network, home, tmp_
     assert guest.get("worker.call('run', os.getpid).result()") in second.processes()
     guest.do("late = hosts_for(ray_address='10.77.0.1')")
     assert guest.get("[(node.name, node.cores) for node in late.nodes()]") == [("box", 1)]
-    assert guest.get("hosts.nodes()") == nodes
+    assert guest.get("hosts.nodes()") == [replace(node, free_gpus=0) for node in nodes]  # Only a guest counts GPUs.
     guest.do("hosts.close()")
     wait_until(lambda: guest.get("len(late.nodes())") == 2)
 
