@@ -14,16 +14,13 @@ from loadstone import LLM
 from loadstone.resources import usable_cores
 
 TIMED = ("prefill", "decode", "streams16")
-PROMPTS, ANSWER = (512, 2048, 4096), 16
+PROMPTS, ANSWER = (512, 4096), 16
 
 
-def peaks(model: Path) -> list[int]:
-    """The largest resident size so far, after each of the prompts."""
-    llm, found = LLM(model, backend="native"), []
-    for length in PROMPTS:
-        seconds_for(llm, Work(1, length, ANSWER).prompts(np.random.default_rng(length), 30000), ANSWER)
-        found.append(1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]))
-    return found
+def peak(model: Path, length: int) -> int:
+    """The largest resident size of a process that answers one prompt."""
+    seconds_for(LLM(model, backend="native"), Work(1, length, ANSWER).prompts(np.random.default_rng(0), 30000), ANSWER)
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def print_speeds(models: list[Path], rounds: int) -> None:
@@ -39,9 +36,8 @@ def print_memory(models: list[Path]) -> None:
     print_row(["file", "its size, MB", *(f"peak after {length:,} tokens" for length in PROMPTS)], is_header=True)
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for model in models:
-            print_row(
-                [model.stem, *(f"{each / 1e6:,.0f}" for each in (model.stat().st_size, *pool.apply(peaks, [model])))]
-            )
+            sizes = model.stat().st_size, *(pool.apply(peak, [model, length]) for length in PROMPTS)
+            print_row([model.stem, *(f"{each / 1e6:,.0f}" for each in sizes)])
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -9,6 +10,7 @@ from tests.gpu.hardware import ON_GPU
 
 # Or huggingface_hub calls the hub whenever it builds a header, also for a client of a server on loopback.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side, and torch's idle threads spin.
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when Triton is first imported, which torch may do.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or a machine's GPU would be chosen in place of the native back end.
@@ -17,6 +19,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Hypothesis also draws the literals of whatever source is imported, so any edit, or order of tests, gave new examples.
 mock.patch.object(providers, "_get_local_constants", providers.Constants).start()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def few_objects_to_collect():
+    """Loading onto a device collects garbage, which takes a second among all that the tests have imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -118,13 +118,14 @@ def test_no_familys_settings_give_anything_but_a_model_or_a_refusal(tmp_path, fa
         tiny.save_gguf(net, tmp_path / "m.gguf") for _ in range(family != "opt")
     ]
     for checkpoint in map(open_checkpoint, paths):
-        keys = sorted(describe(checkpoint).keys_read)
+        keys, ran = sorted(describe(checkpoint).keys_read), []
         for key, value in itertools.product(
             keys, [None, True, 0, 1, 3, -1, 1e308, 1e-320, 2**70, "x", [], [[1], {}], {"a": 1}]
         ):
             with contextlib.suppress(CheckpointError):
                 model = describe(replace(checkpoint, settings={**checkpoint.settings, key: value}))
-                if not (model.problems or audit(model.spec, model.checkpoint, ENCODINGS)):
+                if not (model.problems or model.spec in ran or audit(model.spec, model.checkpoint, ENCODINGS)):
+                    ran.append(model.spec)
                     native = NativeModel(
                         model.spec, bind(model.spec, model.checkpoint), Machine(1), 1, StepLimits(1, 1, 1)
                     )
