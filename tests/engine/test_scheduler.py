@@ -299,6 +299,17 @@ def test_more_sequences_than_recurrent_states_wait_and_none_is_computed_again(le
     assert simulation.computed == sum(lengths) + 199 * len(lengths)
 
 
+@pytest.mark.parametrize("shape", [ONE_LANE, SPLIT])
+def test_all_recurrent_states_but_one_serve_a_sequence(shape):
+    simulation, most = Simulation([9, 999], StepLimits(512, 32), most=32, groups=(STATE, FULL), shape=shape), 0
+    for token in range(16):
+        simulation.dispatcher.add(sequence_of([token] * 20, max_tokens=200))
+    while not simulation.dispatcher.idle:
+        simulation.step()
+        most = max(most, len(simulation.dispatcher.scheduler(simulation.dispatcher.lanes[-1]).running))
+    assert (most, simulation.dispatcher.preemptions) == (8, 0)
+
+
 def test_a_window_needs_no_more_pages_for_a_longer_prompt_and_still_resumes_from_its_prefix():
     simulation = Simulation([most_pages(window(40), 32) + 2], StepLimits(32, 32), groups=(window(40),))
     for last in range(2):

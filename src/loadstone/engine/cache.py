@@ -167,11 +167,12 @@ class Cache:
         """Give pages here to a sequence that has its state in another cache, if `spare` are left in each group.
 
         Returns those to be copied, which leaves out what is here already. The caller releases the old tables.
+        Recurrent states take turns with one spare page.
         """
         found = [self._found_here(group, sequence, table) for group, table in self._held(sequence)]
         for (group, table), here in zip(self._held(sequence), found, strict=True):
             lacking = len(table) - table.count(NO_PAGE) - len(here)
-            if lacking + sum(map(group.pool.is_idle, here.values())) + spare > group.pool.free:
+            if lacking + sum(map(group.pool.is_idle, here.values())) + group.needed(spare) > group.pool.free:
                 return None
         tables, copies = [], []
         for (group, old), here in zip(self._held(sequence), found, strict=True):
