@@ -12,7 +12,7 @@ from loadstone.cluster.placing.costs import Load, Prices, layer_work, total
 from loadstone.cluster.placing.probe import Probe, blank, probe_for, probe_spec
 from loadstone.cluster.placing.speeds import kept_busy, measure, rated
 from loadstone.model.step import Piece, Step
-from tests.planning.models import EXPERTS, INNER, LAYERS, LLAMA, T5, VOCAB, WIDTH, WINDOWED, subject
+from tests.planning.models import EXPERTS, INNER, LAYERS, LLAMA, SHARING, T5, VOCAB, WIDTH, WINDOWED, subject
 
 COUNTS_ARITHMETIC, COUNTS_BYTES = rated(1, math.inf, 1), rated(1, 1, math.inf)
 KEYS = WIDTH // 4
@@ -49,6 +49,14 @@ def test_weights_are_read_once_and_each_cache_too(tmp_path, config, seen):
 def test_only_the_experts_that_are_chosen_are_read(tmp_path, sequences, read):
     mixed, dense = (cost(subject(tmp_path, each), COUNTS_BYTES, *[piece(1)] * sequences) for each in (EXPERTS, LLAMA))
     assert mixed - dense == pytest.approx(2 * LAYERS * ((read - 1) * FEED + 8 * WIDTH))
+
+
+@pytest.mark.parametrize("outputs", [0, 1, 3])
+def test_layers_that_borrow_their_keys_attend_only_for_tokens_that_need_logits(tmp_path, outputs):
+    demand = subject(tmp_path, SHARING)
+    early, late = (cost(demand, COUNTS_ARITHMETIC, piece(10, start, outputs)) for start in (0, 100))
+    for_one_key = 2 * 8 * (256 + 512)  # In a sliding layer and a full one. One pair lends, and one borrows.
+    assert late - early == pytest.approx(100 * for_one_key * (10 + outputs))
 
 
 def test_an_encoder_costs_only_when_it_reads(tmp_path):

@@ -135,8 +135,9 @@ class Prices:
             return self._per_weight(kind, load.rows[kind.rows])
         seconds, per_key, (rows, sharers, window, of_encoder, width) = 0.0, self._per_key, kind
         for piece in load.encodings if rows == "encoded" else load.pieces:
-            count = len(piece.token_ids)
-            keys = piece.encoded if of_encoder else piece.start + (count + 1) / 2
+            if not (count := piece.outputs if rows == "outputs" else len(piece.token_ids)):
+                continue
+            keys = piece.encoded if of_encoder else piece.start + len(piece.token_ids) - (count - 1) / 2
             seconds += per_key(count * sharers, width) * (window if window and window < keys else keys)
         return seconds
 
