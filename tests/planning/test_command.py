@@ -18,7 +18,7 @@ from loadstone.load.workload import jobs
 from loadstone.planning import survey
 from loadstone.planning.description import read_machines
 from tests.cli.harness import write_model
-from tests.planning.models import LLAMA, SLOW, T5, subject, write_config, write_machines
+from tests.planning.models import LLAMA, RECURRENT, SLOW, T5, subject, write_config, write_machines
 
 SMALL = ["--requests", "20", "--prompt-tokens", "16", "--output-tokens", "4"]
 LARGE = LLAMA | {"num_hidden_layers": 14}
@@ -143,6 +143,11 @@ def test_a_key_is_not_printed(tmp_path, capfd, caplog, monkeypatch):
 def test_refusals(plan, machine, flags, config, said):
     with pytest.raises(LoadstoneError, match=said):
         plan([machine], *flags, config=config)
+
+
+def test_a_multimodal_config_may_give_its_type_among_the_text_models_settings(tmp_path):
+    tensors = subject(tmp_path, {"model_type": "qwen3_5", "text_config": RECURRENT}).tensors.values()
+    assert {each.encoding for each in tensors if each.shape[1:]} == {"BF16"}
 
 
 def test_rows_that_are_not_whole_blocks_get_a_smaller_block(tmp_path):

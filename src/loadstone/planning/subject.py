@@ -64,8 +64,10 @@ def _fitting(weight: Weight, encoding: str) -> str:
 
 
 def _declared(config: Mapping[str, object]) -> str:
-    declared = str(config.get("dtype") or config.get("torch_dtype"))
-    if declared not in _FLOATS or any(map(config.get, _QUANTISING)):
+    """A multimodal model may say it only among its text model's settings."""
+    holders = [each for each in (config, config.get("text_config")) if isinstance(each, Mapping)]
+    declared = next((str(each[key]) for each in holders for key in ("dtype", "torch_dtype") if each.get(key)), "")
+    if declared not in _FLOATS or any(each.get(key) for each in holders for key in _QUANTISING):
         raise SettingsError(
             f"The folder has no weights, and its {CONFIG} does not say that they are floats of some type. "
             f"Give their type with --weights, {_EXAMPLES}."
