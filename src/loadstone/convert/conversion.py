@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from loadstone.checkpoint import printable
-from loadstone.checkpoint.encodings import FLOATS
+from loadstone.checkpoint.encodings import FLOATS, UNQUANTISED
 from loadstone.checkpoint.quantising.mixes import MIXES, SHORT_NAMES
 from loadstone.convert.destination import Destination
 from loadstone.convert.errors import ConversionError, OutputError, Unconvertible
@@ -123,7 +123,6 @@ def _shard_bytes(settings: ConvertSettings, destination: Destination) -> int:
 
 
 def _warn_of_requantising(plan: Plan) -> None:
-    plain = ("F64", *FLOATS)
     pairs = ((planned.tensor.encoding, planned.encoding) for planned in plan.tensors)
-    if any(old != new and old not in plain and new not in plain for old, new in pairs):
+    if any(old != new and old not in UNQUANTISED and new not in UNQUANTISED for old, new in pairs):
         logger.warning("The model is quantised already, so the errors add up. Its original weights would do better.")

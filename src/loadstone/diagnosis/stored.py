@@ -5,11 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from loadstone.checkpoint import Checkpoint, Tensor
-from loadstone.checkpoint.encodings import BLOCKS
+from loadstone.checkpoint.encodings import BLOCKS, UNQUANTISED
 from loadstone.checkpoint.views import Adapted
 from loadstone.model.spec import ModelSpec
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
 _LONGEST_BLOCK = 256
 
 
@@ -37,7 +36,7 @@ class Precision:
 
 def precision_of(tensors: Iterable[Tensor]) -> Precision:
     matrices = [each.base if isinstance(each, Adapted) else each for each in tensors if len(each.shape) > 1]
-    quantised = [matrix for matrix in matrices if matrix.encoding not in _FLOATS]
+    quantised = [matrix for matrix in matrices if matrix.encoding not in UNQUANTISED]
     if not quantised:
         return Precision(16 if any(matrix.encoding in ("F16", "BF16") for matrix in matrices) else None, None)
     sizes = [math.prod(matrix.shape) for matrix in quantised]

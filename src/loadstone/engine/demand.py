@@ -9,6 +9,7 @@ import numpy as np
 
 from loadstone.backends import native
 from loadstone.checkpoint import Tensor
+from loadstone.checkpoint.encodings import FLOATS
 from loadstone.checkpoint.views import unadapted
 from loadstone.cluster.hosts import Chip
 from loadstone.cluster.lanes import Lane, Role
@@ -88,7 +89,7 @@ class Demand:
         return self._exact(Share(range(self.layers)))
 
     def needs(self, share: Share) -> Needs:
-        """Of a worker. They are added up by layer, so a weight that only some layers share is counted for each."""
+        """Of a worker. They are added up by layer, so a weight or a cache that layers share is counted for each."""
         if len(share.layers) == self.layers:
             needs = self._exact(share)
         else:
@@ -179,7 +180,7 @@ class TorchDemand(Demand):
         return super()._weight_bytes(part) + sum(map(self._growth, matrices))
 
     def _growth(self, matrix: Tensor) -> int:
-        if matrix.encoding in ("F32", "F16", "BF16"):
+        if matrix.encoding in FLOATS:
             return math.prod(matrix.shape) * self._float_bytes - matrix.nbytes
         return int(matrix.nbytes * _PACKED_GROWTH)
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from loadstone.checkpoint import Checkpoint, Tensor, printable
+from loadstone.checkpoint.encodings import UNQUANTISED
 from loadstone.checkpoint.views import Adapted, unadapted
 from loadstone.errors import Problem
 from loadstone.model.spec import Experts, ModelSpec, Weight, parts_of
 
 _MOST_NAMES_SHOWN = 3
-_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 def audit(spec: ModelSpec, checkpoint: Checkpoint, encodings: Collection[str]) -> list[Problem]:
@@ -70,7 +70,7 @@ def _unrunnable(tensors: list[Tensor], encodings: Collection[str]) -> Iterator[P
 
 
 def _packed_and_transposed(tensors: list[Tensor]) -> Iterator[Problem]:
-    if names := [tensor.name for tensor in tensors if unadapted(tensor).encoding not in _FLOATS]:
+    if names := [tensor.name for tensor in tensors if unadapted(tensor).encoding not in UNQUANTISED]:
         yield Problem(
             f"{_subject(names)} quantised, which Loadstone cannot run in a Conv1D layer.",
             "Use the model's unquantised weights, or a GGUF of it.",
