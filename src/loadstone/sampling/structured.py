@@ -1,6 +1,5 @@
 """What a user asks of an answer's form."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,23 +53,6 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
     backend: str | None = None
     disable_fallback: bool = False
-
-
-def json_value(given: Any, name: str) -> Any:
-    """A private copy of what was given as JSON text or as Python's values."""
-    try:
-        text = given.removeprefix("\ufeff") if isinstance(given, str) else json.dumps(given, default=_as_dict)
-        return json.loads(text)
-    except RecursionError:
-        raise RequestError(f"{name} is nested too deeply. Flatten it.", "structured_outputs") from None
-    except (TypeError, ValueError) as error:
-        raise RequestError(f"{name} is not valid JSON ({error}). Correct it.", "structured_outputs") from None
-
-
-def _as_dict(value: object) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f"it holds a {type(value).__name__}")
-    return dict(value)
 
 
 def _is_document(value: Any) -> bool:

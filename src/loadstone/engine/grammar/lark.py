@@ -7,8 +7,8 @@ from typing import Any
 
 from loadstone.engine.grammar.faults import refusal, require_small
 from loadstone.engine.grammar.gbnf import is_gbnf, lark_from_gbnf
-from loadstone.engine.grammar.schema import WHITESPACE, json_rule
-from loadstone.sampling.structured import StructuredOutputsParams, json_value
+from loadstone.engine.grammar.schema import WHITESPACE, json_copy, json_rule
+from loadstone.sampling.structured import StructuredOutputsParams
 from loadstone.text import Tokenizer
 from loadstone.text.constrained import control_tokens
 
@@ -32,7 +32,7 @@ def grammar_of(params: StructuredOutputsParams, tokenizer: Tokenizer) -> str:
     if params.grammar is not None:
         return _grammar(params.grammar)
     if params.structural_tag is not None:
-        return _tagged(json_value(params.structural_tag, "structural_tag"), params, tokenizer)
+        return _tagged(json_copy(params.structural_tag, "structural_tag"), params, tokenizer)
     return f"start: {_json(params.json, params)}"
 
 

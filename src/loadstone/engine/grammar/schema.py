@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,6 @@ from loadstone.engine.grammar.keywords import Schema, enforceable
 from loadstone.engine.grammar.leniency import only_type, roughened
 from loadstone.engine.grammar.stack import on_deep_stack
 from loadstone.errors import RequestError
-from loadstone.sampling.structured import json_value
 
 WHITESPACE = r" |\n[ \t]{0,40}"
 """Enough for JSON as people write it. Small models fill any more with blanks."""
@@ -31,10 +31,27 @@ def json_rule(schema: Any, lenient: bool = False, *, whitespace: str | None = WH
     return json_rule(only_type(schema), whitespace=whitespace)
 
 
+def json_copy(given: Any, name: str) -> Any:
+    """A private copy of what was given as JSON text or as Python's values."""
+    try:
+        text = given.removeprefix("\ufeff") if isinstance(given, str) else json.dumps(given, default=_as_dict)
+        return json.loads(text)
+    except RecursionError:
+        raise refusal(f"{name} is nested too deeply. Flatten it.") from None
+    except (TypeError, ValueError) as error:
+        raise refusal(f"{name} is not valid JSON ({error}). Correct it.") from None
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return dict(value)
+
+
 def _checked_rule(given: Any, rewriter: "_Rewriter", whitespace: str | None, closed: bool) -> str:
     from llguidance import LLMatcher
 
-    schema = rewriter.rewritten(json_value(given, "The JSON schema"))
+    schema = rewriter.rewritten(json_copy(given, "The JSON schema"))
     if not isinstance(schema, dict):
         raise refusal(f"The JSON schema must be an object, but is {schema!r:.60}.")
     own = schema.get("x-guidance", {})
