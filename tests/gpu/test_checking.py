@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 
+from loadstone.backends.torch.checking import Examiner
 from loadstone.backends.torch.kernels import Kernels, kernels_of
 from loadstone.backends.torch.recurrent import Parts
 from tests import tiny
@@ -45,6 +46,15 @@ def test_matrices_of_one_size_are_checked_in_each_encoding(tmp_path, caplog):
 
     load_with(path, multiply=faulty)
     assert replaced(caplog) == ["multiply"]
+
+
+def test_a_shared_experts_score_near_zero_raises_no_alarm(model, caplog):
+    weights = load(model[1], dtype="float16")._engine.lanes[0].executor._model._weights
+    matrix = next(each.matrix for group in weights.products.values() for each in group if each.matrix.rows == 1)
+    row, examiner = matrix.data.float(), Examiner(kernels_of("triton"), weights.device)
+    x = row.roll(1)
+    examiner.kernels.multiply(x - row * (x @ row.T / (row @ row.T) - 1e-4), matrix)
+    assert not replaced(caplog)
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(Kernels)])

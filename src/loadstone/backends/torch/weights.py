@@ -203,7 +203,9 @@ def sharing_inputs(stage: StageSpec) -> Iterator[tuple[tuple[Linear, ...], bool]
                 alone.append(body.output)
             case FeedForward():
                 yield _linears(body)[:-1], False
-                alone += [body.down, body.share]
+                alone.append(body.down)
+                if body.share:  # Its one score may be near zero, where the kernels' check takes rounding for a fault.
+                    yield (body.share,), True
             case Experts():
                 yield (body.router,), True
     alone += [stage.head.projection, stage.head.linear] if stage.head else []
