@@ -51,10 +51,6 @@ class ExpertStack:
     def dtype(self) -> torch.dtype:
         return self.falling[0].matrix.dtype
 
-    @property
-    def nbytes(self) -> int:
-        return sum(bank.matrix.nbytes for bank in (*self.rising, *self.falling))
-
     def can_be_captured(self, flavour: Flavour, tokens: int) -> bool:
         return flavour == "triton" or tokens <= FEW_TOKENS
 
