@@ -27,6 +27,11 @@ def test_a_known_family_under_another_name(tmp_path, family):
     assert f"The nearest is {family}. No tensor differs" in said
 
 
+def test_the_families_that_are_tried_leave_no_notes(tmp_path, caplog):
+    assert "nearest is gpt_oss" in refusal(tiny.save_folder(tiny.network("gpt_oss"), tmp_path), model_type="zebra")
+    assert "has no effect" not in caplog.text
+
+
 @pytest.mark.parametrize(
     ("unknown", "words"),
     [

@@ -14,12 +14,12 @@ from loadstone.checkpoint.quantising.mixes import MIXES, SHORT_NAMES
 from loadstone.convert.destination import Destination
 from loadstone.convert.errors import ConversionError, OutputError, Unconvertible
 from loadstone.convert.original import open_original
-from loadstone.convert.quiet import quietly
 from loadstone.convert.stream import Plan
 from loadstone.convert.to_gguf import plan_gguf
 from loadstone.convert.to_safetensors import plan_safetensors
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import SettingsError
+from loadstone.families.quiet import quietly
 from loadstone.progress import Progress, no_progress
 from loadstone.resources import usable_cores
 

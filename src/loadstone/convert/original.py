@@ -6,11 +6,11 @@ from pathlib import Path
 
 from loadstone.checkpoint import Checkpoint, Tensor, open_files
 from loadstone.checkpoint.stamps import Opened
-from loadstone.convert.quiet import quietly
 from loadstone.engine.defaults import ModelDefaults
 from loadstone.engine.inspection import Audited, Findings, audit_opened, open_and_audit
 from loadstone.engine.settings import EngineSettings
 from loadstone.errors import SettingsError
+from loadstone.families.quiet import quietly
 from loadstone.model.spec import ModelSpec, Weight
 from loadstone.progress import Progress
 from loadstone.text.from_folder import folder_templates, folder_vocabulary

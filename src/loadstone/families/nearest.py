@@ -11,6 +11,7 @@ from loadstone.checkpoint import Checkpoint, Tensor
 from loadstone.checkpoint.messages import listing
 from loadstone.families.config import Config
 from loadstone.families.naming import Naming, renamed
+from loadstone.families.quiet import quietly
 from loadstone.model.spec import ModelSpec
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
@@ -67,7 +68,8 @@ def nearest(checkpoint: Checkpoint, architecture: str, known: Known) -> str:
         of_names = difflib.SequenceMatcher(None, architecture[:100], each.family).ratio()
         return each.distance, -of_names * (of_names > _LIKE_NAMES), -each.settings_read
 
-    return _told(min(map(likeness, known), key=rank))
+    with quietly():
+        return _told(min(map(likeness, known), key=rank))
 
 
 def _settings_as(family: str, architecture: str, checkpoint: Checkpoint) -> dict[str, Any]:

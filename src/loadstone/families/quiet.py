@@ -1,4 +1,4 @@
-"""Reading settings a second time, or an output back, must not repeat notes or give those of a draft."""
+"""Settings that are read again, or only on trial, must leave no notes in the log."""
 
 import logging
 from collections.abc import Iterator
