@@ -180,15 +180,24 @@ def computed(name: str, shape: tuple[int, ...], values: Callable[[], NDArray[np.
     return _Computed(name, shape, "F32", 4 * math.prod(shape), values)
 
 
+def _of_each_term(tensor: Tensor, rows_of: Callable[[Tensor], Tensor]) -> Tensor:
+    """An adapter's terms stay apart when rows are taken."""
+    if isinstance(tensor, Adapted):
+        return adapted(_of_each_term(tensor.base, rows_of), _of_each_term(tensor.up, rows_of), tensor.down)
+    if isinstance(tensor, Rescaled):
+        return rescaled(_of_each_term(tensor.directions, rows_of), rows_of(tensor.lengths))
+    return rows_of(tensor)
+
+
 def part(tensor: Tensor, first: int, count: int) -> Tensor:
     """Some rows of a matrix or of a stack of them, or some values of a vector."""
-    if len(tensor.shape) == 1:
-        return computed(tensor.name, (count,), lambda: tensor.to_float32()[first : first + count])
-    if isinstance(tensor, Adapted):
-        return adapted(part(tensor.base, first, count), part(tensor.up, first, count), tensor.down)
-    if isinstance(tensor, Rescaled):
-        return rescaled(part(tensor.directions, first, count), part(tensor.lengths, first, count))
-    return _Rows(tensor.name, (count, tensor.shape[-1]), tensor.encoding, count * tensor.row_bytes, tensor, first)
+
+    def rows_of(term: Tensor) -> Tensor:
+        if len(term.shape) == 1:
+            return computed(term.name, (count,), lambda: term.to_float32()[first : first + count])
+        return _Rows(term.name, (count, term.shape[-1]), term.encoding, count * term.row_bytes, term, first)
+
+    return _of_each_term(tensor, rows_of)
 
 
 def indices(strides: Strides) -> NDArray[np.int64]:
@@ -201,14 +210,13 @@ def indices(strides: Strides) -> NDArray[np.int64]:
 def picked(tensor: Tensor, first: int, strides: Strides) -> Tensor:
     """As `part`, of rows that lie apart."""
     count = math.prod(count for count, _ in strides)
-    if len(tensor.shape) == 1:
-        return computed(tensor.name, (count,), lambda: tensor.to_float32()[first + indices(strides)])
-    if isinstance(tensor, Adapted):
-        return adapted(picked(tensor.base, first, strides), picked(tensor.up, first, strides), tensor.down)
-    if isinstance(tensor, Rescaled):
-        return rescaled(picked(tensor.directions, first, strides), picked(tensor.lengths, first, strides))
-    shape = count, tensor.shape[-1]
-    return _Picked(tensor.name, shape, tensor.encoding, count * tensor.row_bytes, tensor, first, strides)
+
+    def rows_of(term: Tensor) -> Tensor:
+        if len(term.shape) == 1:
+            return computed(term.name, (count,), lambda: term.to_float32()[first + indices(strides)])
+        return _Picked(term.name, (count, term.shape[-1]), term.encoding, count * term.row_bytes, term, first, strides)
+
+    return _of_each_term(tensor, rows_of)
 
 
 def reordered(matrix: Tensor, strides: Strides) -> Tensor:

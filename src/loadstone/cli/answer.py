@@ -14,6 +14,7 @@ from loadstone.errors import GenerationError
 from loadstone.sampling.params import SamplingParams
 from loadstone.text.answer import AnswerParser
 from loadstone.text.harmony.reading import HarmonyParser
+from loadstone.text.parsing import Parser
 from loadstone.text.parts import Said, Thought
 
 
@@ -23,9 +24,7 @@ class Answer:
         """What has been shown, also after Ctrl-C."""
         self._engine, self._request = engine, engine.requests.request(prompt, params)
         # Control tokens are not shown, so the reasoning between them would pass for the answer.
-        self._parser: AnswerParser | HarmonyParser = AnswerParser(
-            prompt.reasoning if prompt.markers else None, None, prompt.markers
-        )
+        self._parser: Parser = AnswerParser(prompt.reasoning if prompt.markers else None, None, prompt.markers)
         if prompt.channels:
             self._request = replace(self._request, signs=prompt.channels.signs)
             self._parser = HarmonyParser(prompt.channels, None)

@@ -11,7 +11,7 @@ def sizes(spec: ModelSpec) -> dict[str, Any]:
     """Where layers differ, those of the first."""
     attention, epsilon = attentions(spec)[0], tidy(next(parts_of(spec, Norm)).epsilon)
     bias, inputs = attention.position_bias, spec.embedding.layer_inputs
-    borrowers = [each for each in attentions(spec) if each.sharing and each.sharing.role == "borrows"]
+    borrowers = [each for each in attentions(spec) if each.sharing_role == "borrows"]
     return {
         "vocab_size": spec.vocab_size,
         "max_position_embeddings": spec.context_length,

@@ -83,14 +83,14 @@ def _stage(spec: ModelSpec, share: Share) -> StageSpec:
     whole, regions = as_stage(spec), regions_of(spec, share)
     own = counted_from(len(whole.encoder.layers) if whole.encoder else 0, share.layers)
     encoder = whole.encoder and _stack(whole.encoder, share.layers, regions)
-    decoder = whole.decoder and _stack(whole.decoder, own, regions)
-    if decoder and own.stop > 0:
+    decoder = _stack(whole.decoder, own, regions) if whole.decoder and own.stop > 0 else None
+    if decoder:
         takes, gives = (carried_into(spec, layer) for layer in (own.start, own.stop))
         decoder = replace(decoder, layers=without_lenders(decoder.layers), takes=takes, gives=gives)
     stage = replace(
         whole,
         encoder=encoder,
-        decoder=decoder if own.stop > 0 else None,
+        decoder=decoder,
         head=whole.head if own.stop == len(spec.layers) else None,
         regions=regions,
     )

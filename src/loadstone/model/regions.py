@@ -53,4 +53,4 @@ def routes(spec: ModelSpec, sources: Sequence[Share], target: Share) -> list[tup
 
 
 def _borrows(body: Mixer) -> bool:
-    return isinstance(body, Attention) and body.sharing is not None and body.sharing.role != "lends"
+    return isinstance(body, Attention) and body.sharing_role in ("borrows", "recomputes")

@@ -172,12 +172,15 @@ class CacheSlot:
     layer: int
 
 
+SharingRole = Literal["lends", "borrows", "recomputes"]
+
+
 @dataclass(frozen=True)
 class Sharing:
     """Of keys and values among layers. Those that borrow have the lender's cache slot, key, value and norms."""
 
     name: str
-    role: Literal["lends", "borrows", "recomputes"]
+    role: SharingRole
     """The last is for the first to borrow in a stage without the lender, from which it takes that layer's input."""
 
 
@@ -211,9 +214,13 @@ class Attention:
     """Whether GGUF's converter has reordered the rows of queries and keys, to make rotary pairs neighbours."""
 
     @property
+    def sharing_role(self) -> SharingRole | None:
+        return self.sharing.role if self.sharing else None
+
+    @property
     def keeps_own(self) -> bool:
         """Whether its keys and values come from its own input."""
-        return not self.crosses and (self.sharing is None or self.sharing.role == "lends")
+        return not self.crosses and self.sharing_role in (None, "lends")
 
     @property
     def remembered(self) -> tuple[Linear, ...]:
@@ -406,7 +413,7 @@ def last_keeper(layers: Sequence[Layer]) -> Block:
     """The last block that leaves something in the cache. After it, only tokens that need logits must go on."""
 
     def keeps(body: Body) -> bool:
-        borrows = isinstance(body, Attention) and body.sharing is not None and body.sharing.role == "borrows"
+        borrows = isinstance(body, Attention) and body.sharing_role == "borrows"
         return isinstance(body, Mixer) and not borrows
 
     return next(block for layer in reversed(layers) for block in reversed(layer) if keeps(block.body))

@@ -9,11 +9,12 @@ from loadstone.text import Reasoning, Tokenizer, token_bytes
 from loadstone.text.answer import AnswerParser
 from loadstone.text.harmony.channels import Channels
 from loadstone.text.harmony.reading import HarmonyParser
+from loadstone.text.parsing import Parser
 from loadstone.text.parts import Part
 
 
 class AnswerReader(ABC):
-    def __init__(self, parser: AnswerParser | HarmonyParser) -> None:
+    def __init__(self, parser: Parser) -> None:
         self.finish_reason: Literal["stop", "length", "tool_calls"] | None = None
         """It is tool_calls only if every call is whole."""
         self._parser = parser

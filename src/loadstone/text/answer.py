@@ -4,35 +4,23 @@ import re
 from collections.abc import Callable, Iterable
 
 from loadstone.text.calls.reading import Calling, CallReader
-from loadstone.text.parts import CallStart, Part, Said, Thought, joined
+from loadstone.text.parsing import Parser
+from loadstone.text.parts import CallStart, Part, Said, Thought
 from loadstone.text.reasoning import Reasoning
 from loadstone.text.scanner import Reading, Scanner
 
 _LINE_BREAKS = re.compile(r"[\r\n]*")
 
 
-class AnswerParser:
+class AnswerParser(Parser):
     """The parts are the same however the text is cut. Space next to a marker belongs to the marker."""
 
     def __init__(self, reasoning: Reasoning | None, calling: Calling | None, hidden: Iterable[str] = ()) -> None:
         """`hidden` are control tokens, which are in the text only to be seen here, and so are never passed on."""
-        self.has_thought = False
-        self._reasoning, self._calling = reasoning, calling
-        self._scanner, self._parts, self._hidden = Scanner(), list[Part](), tuple(hidden)
+        super().__init__(calling)
+        self._reasoning, self._calling, self._hidden = reasoning, calling, tuple(hidden)
         self._thought, self._said = (_Prose(kind, self._hidden, self._emit) for kind in (Thought, Said))
-        self._calls = CallReader(calling, self._scanner, self._emit_call) if calling else None
         self._thought.holds_space, self._said.holds_space = True, calling is not None
-        self._reading = self._read()
-
-    @property
-    def made_calls(self) -> bool:
-        return self._calls is not None and self._calls.made_calls
-
-    def push(self, text: str, last: bool = False) -> list[Part]:
-        self._scanner.feed(text, last)
-        next(self._reading, None)
-        parts, self._parts = self._parts, []
-        return joined(parts)
 
     def _read(self) -> Reading[None]:
         if self._reasoning:
@@ -97,12 +85,9 @@ class AnswerParser:
         self._said.write(rest)
 
     def _emit(self, part: Part) -> None:
-        self._parts.append(part)
-
-    def _emit_call(self, part: Part) -> None:
         if isinstance(part, CallStart):
             self._said.close(keep_space=False)
-        self._emit(part)
+        super()._emit(part)
 
 
 class _Prose:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from loadstone.backends.torch.recurrent import head_floats
+from loadstone.backends.native.memory import head_bytes
 from loadstone.model.spec import CacheGroup
 from loadstone.model.step import PAGE_TOKENS
 
@@ -28,7 +28,7 @@ def hadamard_size(group: CacheGroup) -> int:
 def forms_of(group: CacheGroup) -> list[Form]:
     """Keys and values; and for int8 the keys' scales, the values' scales and the anchor. A recurrent head has one."""
     if group.recurrence:
-        return [(torch.float32, (head_floats(group),))]
+        return [(torch.float32, (head_bytes(group) // 4,))]
     tokens = (PAGE_TOKENS, padded_size(group))
     if group.dtype == "float16":
         return [(torch.float16, tokens)] * 2

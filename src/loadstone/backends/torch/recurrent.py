@@ -40,10 +40,6 @@ def _shapes_of(group: CacheGroup) -> list[tuple[int, ...]]:
     ]
 
 
-def head_floats(group: CacheGroup) -> int:
-    return -(-sum(map(math.prod, _shapes_of(group))) // 16) * 16
-
-
 @dataclass(frozen=True)
 class LayerStates:
     group: CacheGroup

@@ -195,7 +195,7 @@ def sharing_inputs(stage: StageSpec) -> Iterator[tuple[tuple[Linear, ...], bool]
         match body:
             case Attention():
                 yield body.inputs, False
-                if body.crosses or (body.sharing and body.sharing.role == "recomputes"):
+                if body.crosses or body.sharing_role == "recomputes":
                     yield body.remembered, False
                 alone.append(body.output)
             case GatedDelta():

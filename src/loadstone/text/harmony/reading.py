@@ -7,8 +7,9 @@ from loadstone.text.calls.body import NAME
 from loadstone.text.calls.reading import Calling, CallReader
 from loadstone.text.calls.values import MalformedError, json_value
 from loadstone.text.harmony.channels import CHANNEL, CONSTRAIN, MESSAGE, OWN_TURN, SIGNS, START, Channels
-from loadstone.text.parts import Part, Said, Thought, joined
-from loadstone.text.scanner import Reading, Scanner, Sink
+from loadstone.text.parsing import Parser
+from loadstone.text.parts import Said, Thought
+from loadstone.text.scanner import Reading, Sink
 
 _MARKER_OF = {sign: marker for marker, sign in SIGNS.items()}
 _SIGNS = tuple(_MARKER_OF)
@@ -28,33 +29,20 @@ class _Header:
         return self.recipient not in ("", "assistant", "all")
 
 
-class HarmonyParser:
+class HarmonyParser(Parser):
     """Takes a text that has signs for its markers. The parts are the same however it is cut."""
 
     def __init__(self, channels: Channels, calling: Calling | None) -> None:
-        self.has_thought = False
+        super().__init__(calling)
         self.signs_before_answer: int | None = None
         """How many signs came before the text of the first message that is not reasoning, once that has begun."""
-        self._thinks, self._scanner, self._parts = channels.thinks, Scanner(), list[Part]()
-        self._calls = CallReader(calling, self._scanner, self._parts.append) if calling else None
+        self._thinks = channels.thinks
         self._written: set[type[Thought | Said]] = set()
         begun = channels.begun.removeprefix(OWN_TURN)
         for marker, sign in SIGNS.items():
             begun = begun.replace(marker, sign)
         self._signs = -sum(map(begun.count, _SIGNS))
         self._scanner.feed(begun, last=False)
-        self._reading = self._read()
-
-    @property
-    def made_calls(self) -> bool:
-        return self._calls is not None and self._calls.made_calls
-
-    def push(self, text: str, last: bool = False) -> list[Part]:
-        self._scanner.feed(text, last)
-        next(self._reading, None)
-        parts = joined(self._parts)
-        self._parts.clear()
-        return parts
 
     def _read(self) -> Reading[None]:
         # A model that goes on to write another's message has finished its own answer.
@@ -127,7 +115,7 @@ class HarmonyParser:
 
         def write(text: str) -> None:
             nonlocal gap
-            self._parts.append(kind(gap + text))
+            self._emit(kind(gap + text))
             self._written.add(kind)
             gap = ""
 
